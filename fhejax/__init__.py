@@ -15,7 +15,7 @@ from fhejax.frontend.jit import jit
 from fhejax.frontend.program import Program
 from fhejax.frontend.release import Release
 from fhejax.ring.registry import backend
-from fhejax.runtime import dumps, load, loads, save
+from fhejax.runtime import Store, dumps, load, loads, save
 
 __all__ = [
     "Client",
@@ -29,6 +29,7 @@ __all__ = [
     "Public",
     "PublicKey",
     "Release",
+    "Store",
     "approximate",
     "assume_range",
     "backend",

@@ -13,6 +13,7 @@ from fhejax.bench import report
 from fhejax.errors import Error
 from fhejax.frontend.program import Program
 from fhejax.ring import registry
+from fhejax.runtime import index
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -57,9 +58,14 @@ def bench(
 
 
 @app.command()
-def info(file: Annotated[pathlib.Path, typer.Argument(help="A file that fhe.save wrote.")]) -> None:
-    """Check a file and describe what it holds. No secret is shown."""
-    print(runtime.describe(file))
+def info(
+    file: Annotated[pathlib.Path, typer.Argument(help="A file that fhe.save wrote, or a store's directory.")],
+) -> None:
+    """Check a file and describe what it holds, or list a store. No secret is shown."""
+    if (file / index.FILE).is_file():
+        print("\n".join(map(str, runtime.Store(file).list(history=True))) or "The store is empty.")
+    else:
+        print(runtime.describe(file))
 
 
 def main() -> None:

@@ -35,3 +35,13 @@ class UnsupportedError(Error):
 
 class FormatError(Error):
     """A file is truncated, altered, foreign, too large or from a newer version."""
+
+
+class MissingNameError(Error, KeyError):
+    """A store has never held this name or generation, or holds no generation of the name now."""
+
+    __str__ = Error.__str__  # a KeyError would quote the message
+
+
+class StaleError(Error):
+    """A reference to a store is out of date: its generation is gone, or a newer one came first."""

@@ -33,7 +33,7 @@ class Header:
 
 
 def pack(kind: str, content: str, tensors: Mapping[str, np.ndarray]) -> list[Any]:
-    """The file's bytes, in pieces. The checksum covers all of them, with zeros in its own place."""
+    """The file's bytes: those before the checksum, the checksum, and the rest. It has zeros in its own place."""
     if len(json.dumps(content)) + 128 * len(tensors) > MAX_HEADER_BYTES:
         raise InputError(
             f"this object takes more than {MAX_HEADER_BYTES >> 20} MiB to describe. Put long lists of numbers "
@@ -87,6 +87,11 @@ def read_tensors(file: BinaryIO, header: Header) -> dict[str, Any]:
         return {name: tensor["data"] for name, tensor in safetensors.deserialize(data)}
     except safetensors.SafetensorError as error:
         raise FormatError(f"its arrays do not fit its header ({str(error)[:200]}). {_AGAIN}") from None
+
+
+def checksum(start: bytes) -> str:
+    """The checksum that a file claims, from its first bytes."""
+    return start[slice(*_digest_span(start))].decode()
 
 
 def _digest_span(data: bytes) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Opening what the user names, and writing it all or not at all."""
 
 import contextlib
+import errno
 import io
 import os
 import secrets
@@ -29,7 +30,8 @@ def is_path(place: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _accessing(place: Any, verb: str) -> Iterator[None]:
+def accessing(place: Any, verb: str) -> Iterator[None]:
+    """Turns the operating system's refusals to read or write `place` into our errors."""
     if not is_path(place) and (isinstance(place, io.TextIOBase) or not hasattr(place, verb)):
         call = (
             "fhe.save(obj, path), or fhe.dumps(obj)"
@@ -48,13 +50,15 @@ def _accessing(place: Any, verb: str) -> Iterator[None]:
         kind = MissingFileError if isinstance(error, FileNotFoundError) else AccessError
         name = repr(os.fspath(place)) if is_path(place) else "this file object"
         reason = getattr(error, "strerror", None) or error
-        raise kind(f"cannot {verb} {name}: {reason}. Check the path, its permissions and its mode.") from None
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        cure = "Make room, and try again" if full else "Check the path, its permissions and its mode"
+        raise kind(f"cannot {verb} {name}: {reason}. {cure}.") from None
 
 
 @contextlib.contextmanager
 def reading(place: Any) -> Iterator[tuple[BinaryIO, int | None]]:
     """The open file, and its size if it must hold exactly one object."""
-    with _accessing(place, "read"):
+    with accessing(place, "read"):
         if not is_path(place):
             yield place, None
             return
@@ -65,7 +69,7 @@ def reading(place: Any) -> Iterator[tuple[BinaryIO, int | None]]:
 
 def write(place: Any, pieces: Sequence[Any], private: bool) -> None:
     """A path gets a complete file or stays as it was. With `private`, only its owner may read it."""
-    with _accessing(place, "write"):
+    with accessing(place, "write"):
         if not is_path(place):
             if private:
                 _restrict(place)
@@ -76,6 +80,24 @@ def write(place: Any, pieces: Sequence[Any], private: bool) -> None:
                 _write_all(file, pieces)
         else:
             _replace(os.path.realpath(place), pieces, private)
+
+
+def create(path: str | os.PathLike[str], pieces: Sequence[Any], mode: int) -> None:
+    """Write a new file through to the disk. It never follows a link, and a failure leaves a part behind."""
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        _write_all(file, pieces)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(path: str | os.PathLike[str]) -> None:
+    """Make a folder's new names outlast a power cut, where the system has a way."""
+    if hasattr(os, "O_DIRECTORY"):
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _restrict(file: Any) -> None:
@@ -102,10 +124,7 @@ def _replace(path: str, pieces: Sequence[Any], private: bool) -> None:
     mode = 0o600 if private else kept
     temporary = os.path.join(os.path.dirname(path), f".fhejax-{secrets.token_hex(8)}.tmp")
     try:
-        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode or 0o666)) as file:
-            _write_all(file, pieces)
-            file.flush()
-            os.fsync(file.fileno())
+        create(temporary, pieces, mode or 0o666)
         if mode is not None:
             os.chmod(temporary, mode)
         os.replace(temporary, path)

@@ -36,12 +36,12 @@ def save(obj: Any, file: disk.Place, *, allow_secret: bool = False, materials: M
     """
     if not disk.is_path(file) and not hasattr(file, "write") and disk.is_path(obj):
         raise InputError("the object comes first: fhe.save(obj, path).")
-    disk.write(file, *_encode(obj, allow_secret, materials))
+    disk.write(file, *encode(obj, allow_secret, materials))
 
 
 def dumps(obj: Any, *, allow_secret: bool = False, materials: Materials = "all") -> bytes:
     """The bytes that `save` would write."""
-    return b"".join(_encode(obj, allow_secret, materials)[0])
+    return b"".join(encode(obj, allow_secret, materials)[0])
 
 
 def load(
@@ -54,7 +54,7 @@ def load(
     """
     name = repr(os.fspath(file)) if isinstance(file, str | os.PathLike) else "this file"
     with disk.reading(file) as (opened, size):
-        return _decode(name, opened, size, expect, max_bytes, allow_insecure)
+        return decode(name, opened, size, expect, max_bytes, allow_insecure)
 
 
 def loads(
@@ -63,23 +63,22 @@ def loads(
     """`load`, from the bytes that `dumps` gave."""
     if not isinstance(data, bytes | bytearray | memoryview):
         raise InputError(f"loads takes bytes, not {type(data).__name__}. For a path, use fhe.load.")
-    return _decode(
-        "these bytes", io.BytesIO(data), memoryview(data).nbytes, expect, max_bytes, allow_insecure
-    )
+    return decode("these bytes", io.BytesIO(data), memoryview(data).nbytes, expect, max_bytes, allow_insecure)
 
 
 def describe(path: str | os.PathLike[str]) -> str:
     """What a file holds, for people. It is checked as `load` checks it, and no secret is shown."""
-    obj = load(path, max_bytes=max(MAX_BYTES, 4 * _size(path)), allow_insecure=True)
+    obj = load(path, max_bytes=room_for(_size(path)), allow_insecure=True)
     lines = [
-        f"{os.fspath(path)}: {_kind(obj)}, {show_bytes(_size(path))}, format version {container.VERSION}"
+        f"{os.fspath(path)}: {kind_of(obj)}, {show_bytes(_size(path))}, format version {container.VERSION}"
     ]
     secret = any(isinstance(leaf, Client) for leaf in _leaves(obj))
     return "\n  ".join([*lines, *["It holds a SECRET KEY."] * secret, *_details(obj)])
 
 
 @x64
-def _encode(obj: Any, allow_secret: bool, materials: Materials) -> tuple[list[Any], bool]:
+def encode(obj: Any, allow_secret: bool, materials: Materials) -> tuple[list[Any], bool]:
+    """The file's bytes in pieces, and whether they hold a secret key."""
     selected: tuple[str, ...] | None
     if isinstance(materials, str) and materials in ("all", "none"):
         selected = None if materials == "all" else ()
@@ -92,17 +91,28 @@ def _encode(obj: Any, allow_secret: bool, materials: Materials) -> tuple[list[An
         content = encoder(obj)
     if encoder.unmatched:
         raise InputError(f"there is no material {min(encoder.unmatched)!r}. See compilation.materials.")
-    return container.pack(_kind(obj), content, encoder.tensors), encoder.has_secret
+    return container.pack(kind_of(obj), content, encoder.tensors), encoder.has_secret
 
 
 @x64
-def _decode(name: str, file: BinaryIO, size: int | None, expect: Any, max_bytes: int, insecure: bool) -> Any:
+def decode(
+    name: str,
+    file: BinaryIO,
+    size: int | None,
+    expect: Any,
+    max_bytes: int,
+    insecure: bool,
+    checksum: str | None = None,
+) -> Any:
+    """The object in an open file, which errors call `name`. With `checksum`, it must be that very file."""
     kinds = _expected(expect)
     if isinstance(max_bytes, bool) or not isinstance(max_bytes, numbers.Real) or not max_bytes >= 0:
         raise InputError(f"max_bytes is a number of bytes, not {max_bytes!r}.")
     max_bytes = int(min(max_bytes, sys.maxsize))
     try:
         header = container.read_header(file, max_bytes, size)
+        if checksum not in (None, container.checksum(header.raw)):
+            raise FormatError("its file has been replaced by another. Restore it from a copy.")
         # The header names our own classes, so a file of another is turned away before its arrays are read.
         if kinds and all(kind.__module__.startswith("fhejax.") for kind in kinds):
             _require_kind(header.kind, kinds, header.kind in set(map(_class_name, _subclasses(kinds))))
@@ -110,7 +120,7 @@ def _decode(name: str, file: BinaryIO, size: int | None, expect: Any, max_bytes:
             obj = Decoder(container.read_tensors(file, header), max_bytes, insecure is True).read(
                 header.content
             )
-        _require_kind(_kind(obj), kinds, not kinds or isinstance(obj, kinds))
+        _require_kind(kind_of(obj), kinds, not kinds or isinstance(obj, kinds))
     except FormatError as error:
         raise FormatError(f"cannot load {name}: {error}") from None
     return obj
@@ -142,8 +152,14 @@ def _require_kind(found: str, kinds: tuple[type, ...], fits: bool) -> None:
         )
 
 
-def _kind(obj: Any) -> str:
+def kind_of(obj: Any) -> str:
+    """The `type` in the header of an object's file."""
     return "array" if isinstance(obj, np.ndarray | jax.Array) else type(obj).__name__
+
+
+def room_for(size: int) -> int:
+    """A `max_bytes` that a sound file of this size stays within, with its keys expanded."""
+    return max(MAX_BYTES, 4 * size)
 
 
 def _size(path: Any) -> int:

@@ -69,3 +69,9 @@ def test_a_secret_is_announced_and_not_shown(info, tmp_path, wrap):
     spellings = [base64.b64encode(secret).decode()[:8], repr(secret)[2:12], str(list(secret))[1:16]]
     spellings += [word.hex() for word in words] + [str(int.from_bytes(word, "little")) for word in words]
     assert not [spelling for spelling in spellings if spelling in output]
+
+
+def test_a_store_is_listed(info, tmp_path):
+    fhe.Store(tmp_path).put("scores", [1, 2])
+    status, output = info(tmp_path)
+    assert status == 0 and "'scores', generation 1: list" in output

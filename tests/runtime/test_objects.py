@@ -65,7 +65,7 @@ def test_an_object_comes_back_with_all_its_bits(name):
             assert_same(again, obj)
 
 
-@pytest.mark.parametrize("version", sorted(FIXTURES.iterdir()), ids=lambda folder: folder.name)
+@pytest.mark.parametrize("version", sorted(FIXTURES.glob("version*")), ids=lambda folder: folder.name)
 def test_the_files_of_every_version_still_mean_the_same(version):
     old = {path.stem: load(path, allow_insecure=True) for path in version.iterdir()}
     client, x, slots = old["client"], old["encrypted_array"], np.pad(X, (0, 60))
