@@ -7,14 +7,15 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 from jax import Array
 
+from fhejax._display import Displayed, Rows, show_bytes
 from fhejax.ckks.needs import TO_SPARSE, KeyName, KeyNeeds, describe, key_shape
-from fhejax.ckks.parameters import Parameters
+from fhejax.ckks.parameters import Parameters, caption
 from fhejax.ckks.pytree import Pytree, leaf
 from fhejax.ckks.values import Ciphertext, check_residues, require_same
 from fhejax.errors import InputError, MissingKeyError
 
 
-class SwitchingKey(Pytree):
+class SwitchingKey(Displayed, Pytree):
     """Turns ciphertexts under the secret `key_id` into ones under `target_id`, at `level` or below.
 
     `data` is `uint64[digits, 2, limbs + special, N]`. Its second half is uniform, and expands from `seed`.
@@ -32,6 +33,15 @@ class SwitchingKey(Pytree):
         check_residues("key", self.data, key_shape(self.params, self.level))
         return self
 
+    def _facts(self) -> Rows:
+        return {
+            "parameters": caption(self.params),
+            "from key": self.key_id,
+            "to key": self.target_id,
+            "level": f"{self.level} and below",
+            "size": show_bytes(self.nbytes),
+        }
+
     def __repr__(self) -> str:
         return f"SwitchingKey({self.params.name}, level={self.level}, {self.key_id} -> {self.target_id})"
 
@@ -48,7 +58,7 @@ class KeySource(Protocol):
         """The data of the key `name`, fit for `x`."""
 
 
-class EvaluationKeys(Pytree):
+class EvaluationKeys(Displayed, Pytree):
     """One client's keys to relinearize, rotate, conjugate and bootstrap. They are public. Merge with `|`."""
 
     entries: dict[KeyName, SwitchingKey] = leaf()
@@ -92,6 +102,9 @@ class EvaluationKeys(Pytree):
         require_same("merging keys", self, other, "params", "key_id")
         by_level = sorted([*self.entries.items(), *other.entries.items()], key=lambda item: item[1].level)
         return self.replace(entries=dict(by_level))
+
+    def _facts(self) -> Rows:
+        return {**self.contents._facts(), "key": self.key_id, "secret": "none: these are for the server"}
 
     def __repr__(self) -> str:
         return (

@@ -5,7 +5,8 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
-from fhejax.ckks.parameters import Parameters
+from fhejax._display import Displayed, Rows, show_bytes
+from fhejax.ckks.parameters import Parameters, caption
 from fhejax.ckks.values import require_same
 from fhejax.errors import InputError
 
@@ -53,7 +54,7 @@ def describe(name: KeyName) -> str:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class KeyNeeds:
+class KeyNeeds(Displayed):
     """The evaluation keys that a program uses, each with the highest level that uses it. Merge with `|`."""
 
     params: Parameters
@@ -101,6 +102,21 @@ class KeyNeeds:
             return NotImplemented
         require_same("merging needs", self, other, "params")
         return KeyNeeds.collect(self.params, self.entries + other.entries)
+
+    def _facts(self) -> Rows:
+        steps = self.rotations
+        listed = ", ".join(map(str, steps[:32])) + ", ..." * (len(steps) > 32)
+        kinds = (
+            ["relinearize"] * self.relinearize
+            + ["conjugate"] * self.conjugate
+            + ["bootstrap"] * self.bootstrap
+        )
+        return {
+            "parameters": caption(self.params),
+            "rotation keys": f"{len(steps)}, by {listed}" if steps else "none",
+            "other keys": ", ".join(kinds) or "none",
+            "key size": f"{show_bytes(self.nbytes)}, and half of that in a file" if self.entries else None,
+        }
 
     def __repr__(self) -> str:
         return (

@@ -8,6 +8,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+from fhejax._display import Displayed, Rows, show_bytes
 from fhejax.ckks import chain, hidden
 from fhejax.ckks.security import limits, security_of, too_large
 from fhejax.errors import DepthError, InputError, ParameterError
@@ -19,7 +20,7 @@ MAX_LIMBS = 256
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
-class Parameters:
+class Parameters(Displayed):
     """A validated, hashable parameter set. Two with the same content are interchangeable.
 
     `slots` values fit one ciphertext, each with about `scale_bits` bits after the binary point less the
@@ -172,6 +173,29 @@ class Parameters:
             f"{'bootstrap=True, ' * self.bootstraps}log_qp={self.log_qp:.1f}, {security}{generator})"
         )
 
+    def _facts(self) -> Rows:
+        def bits(groups: Sequence[Sequence[int]]) -> str:
+            runs = itertools.groupby(round(math.log2(math.prod(group))) for group in groups)
+            counted = ((size, len(list(run))) for size, run in runs)
+            return " + ".join(f"{count} x {size}" if count > 1 else str(size) for size, count in counted)
+
+        parts = {
+            "base": self.levels[:1],
+            "levels": self.levels[1:],
+            "bootstrap": self.hidden_levels,
+            "special": [(p,) for p in self.special],
+        }
+        sizes = ", ".join(f"{name} {bits(groups)}" for name, groups in parts.items() if groups)
+        return {
+            "name": self.name,
+            "security": f"{self.security} bits" if self.security else "INSECURE: for tests only",
+            "slots": f"{self.slots} numbers in a ciphertext (ring degree {self.n})",
+            "depth": f"{self.depth} products in a row" + " between bootstraps" * self.bootstraps,
+            "scale": f"2^{self.scale_bits}",
+            "modulus": f"{self.log_qp:.0f} bits: {sizes}",
+            "ciphertext": f"{show_bytes(16 * self.n * len(self.basis(self.depth)))} when fresh",
+        }
+
     @property
     def name(self) -> str:
         """The shape of this set, spelled as the presets are."""
@@ -283,6 +307,11 @@ class Parameters:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         vars(variant).update(fields, hidden_levels=(), **changes)
         return variant
+
+
+def caption(params: Parameters) -> str:
+    """A parameter set in a display: its name, and whether it protects anything."""
+    return f"{params.name}, {f'{params.security}-bit security' if params.security else 'INSECURE'}"
 
 
 def check_parameters(params: object) -> Parameters:

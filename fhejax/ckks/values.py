@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fhejax._display import Displayed, Rows, show_bytes, show_level
 from fhejax._jax import is_traced, x64
-from fhejax.ckks.parameters import Parameters
+from fhejax.ckks.parameters import Parameters, caption
 from fhejax.ckks.pytree import Pytree, leaf
 from fhejax.errors import InputError, MismatchError
 from fhejax.ring import Basis
@@ -57,7 +58,7 @@ def check_residues(name: str, data: Any, core: tuple[int | None, ...]) -> None:
         )
 
 
-class Polynomials(Pytree):
+class Polynomials(Displayed, Pytree):
     """What ciphertexts and plaintexts share. `level` counts the rescales left."""
 
     data: Array = leaf()
@@ -108,6 +109,16 @@ class Polynomials(Pytree):
             raise InputError(f"this index does not fit the batch shape {batch}: {error}.") from None
         return jax.tree.map(lambda x: x[index + (slice(None),) * (x.ndim - len(batch))], self)
 
+    def _facts(self) -> Rows:
+        batch = self.check().batch_shape
+        return {
+            "parameters": caption(self.params),
+            "batch": str(batch) if batch else None,
+            "level": show_level(self.level, self.params.depth),
+            "scale": f"2^{math.log2(self.scale):.5g}",
+            "data": f"uint64{list(self.data.shape)} in {self.domain} form, {show_bytes(self.nbytes)}",
+        }
+
     def _describe(self, *details: str) -> str:
         shape = getattr(self.data, "shape", ())[: -self.core_rank]
         parts = [self.params.name, f"level={self.level}", f"scale=2^{math.log2(self.scale):.5g}", self.domain]
@@ -130,6 +141,10 @@ class Ciphertext(Polynomials):
         components = 3 if getattr(self.data, "shape", ())[-3:-2] == (3,) else 2
         check_residues("Ciphertext", self.data, (components, len(self.limbs), self.params.n))
         return self
+
+    def _facts(self) -> Rows:
+        components = "3: relinearize before a product or a rotation" if self.components == 3 else None
+        return {**super()._facts(), "components": components, "key": self.key_id}
 
     def __repr__(self) -> str:
         three = getattr(self.data, "shape", ())[-3:-2] == (3,)

@@ -5,13 +5,15 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from fhejax._display import Displayed, Rows, show_bytes, show_level
+from fhejax.ckks.parameters import caption
 from fhejax.ckks.pytree import Pytree, leaf
 from fhejax.ckks.values import Ciphertext, same_scale
 from fhejax.compiler.specs import Encrypted, Layout, Range
 from fhejax.errors import InputError, UnsupportedError
 
 
-class Packed(Pytree):
+class Packed(Displayed, Pytree):
     """What `EncryptedArray` and `EncryptedTree` share. Leading axes of the ciphertext are a batch of them."""
 
     ciphertext: Ciphertext = leaf()
@@ -68,6 +70,22 @@ class Packed(Pytree):
 
     __lt__ = __le__ = __gt__ = __ge__ = __ne__ = __eq__
     __hash__ = object.__hash__
+
+    def _facts(self) -> Rows:
+        x, spec = self.check().ciphertext, self.spec
+        numbers = "complex" if spec.is_complex else "real"
+        tree = spec.structure and f"{len(spec.structure.shapes)} arrays of {spec.size} numbers in all"
+        low, high = spec.range or (0, 0)
+        return {
+            "shape": tree or f"{spec.shape}, {numbers}",
+            "batch": str(self.batch_shape) if self.batch_shape else None,
+            "range": spec.range and f"{np.min(low, initial=np.inf):g} to {np.max(high, initial=-np.inf):g}",
+            "level": show_level(x.level, x.params.depth),
+            "size": f"{show_bytes(self.nbytes)}, for {spec.size} of {spec.blocks * x.params.slots} slots"
+            + " an item" * bool(self.batch_shape),
+            "parameters": caption(x.params),
+            "key": x.key_id,
+        }
 
     def __repr__(self) -> str:
         batch = (

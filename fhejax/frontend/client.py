@@ -13,13 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from fhejax import ckks
+from fhejax._display import Displayed, Rows
 from fhejax._jax import is_traced, x64
 from fhejax.circuits.bootstrapping import bootstrap_needs
 from fhejax.ckks.encryption import EncryptionKey, refuse_tracing
 from fhejax.ckks.inputs import as_numbers, check_fits
 from fhejax.ckks.keys import EvaluationKeys, SwitchingKey
 from fhejax.ckks.needs import CONJUGATE, RELINEARIZE, KeyNeeds, rotation
-from fhejax.ckks.parameters import Parameters, check_parameters
+from fhejax.ckks.parameters import Parameters, caption, check_parameters
 from fhejax.ckks.pytree import Pytree, leaf
 from fhejax.ckks.secret import SecretKey
 from fhejax.ckks.values import Ciphertext, Encoded, require_same
@@ -32,7 +33,7 @@ from fhejax.frontend.reading import read_array
 from fhejax.frontend.release import Release
 
 
-class _Encrypter:
+class _Encrypter(Displayed):
     """Encryption, for the holder of either key."""
 
     _key: Any
@@ -150,6 +151,9 @@ class PublicKey(_Encrypter, Pytree):
 
     _key: EncryptionKey = leaf()
 
+    def _facts(self) -> Rows:
+        return {"parameters": caption(self.params), "key": self.key_id, "secret": "none: it can only encrypt"}
+
     def __repr__(self) -> str:
         return f"PublicKey({self.params.name}, key={self.key_id})"
 
@@ -262,6 +266,13 @@ class Client(_Encrypter):
         return np.array(entries if value.spec.is_complex else entries.real).reshape(
             value.batch_shape + value.spec.shape
         )
+
+    def _facts(self) -> Rows:
+        return {
+            "parameters": caption(self.params),
+            "key": self.key_id,
+            "secret": "held here, and never shown",
+        }
 
     def __repr__(self) -> str:
         return f"Client({self.params.name}, key={self.key_id})"

@@ -3,16 +3,17 @@
 import dataclasses
 from typing import Any
 
+from fhejax._display import Displayed, Rows
 from fhejax.ckks.needs import KeyNeeds, describe
-from fhejax.ckks.parameters import Parameters
+from fhejax.ckks.parameters import Parameters, caption
 from fhejax.compiler.specs import Encrypted
 from fhejax.errors import InputError, MismatchError
-from fhejax.frontend.arguments import flatten, specs_of
+from fhejax.frontend.arguments import flatten, show, specs_of
 from fhejax.frontend.calls import Call
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Interface:
+class Interface(Displayed):
     """The parameters, the specs and the keys of a program. It holds no weights.
 
     `inputs` mirrors the arguments called `names`, and `outputs` the result. `compile` accepts both.
@@ -23,6 +24,22 @@ class Interface:
     inputs: tuple[Any, ...]
     outputs: Any
     keys: KeyNeeds
+
+    def _facts(self) -> Rows:
+        def lines(tree: Any, name: str = "") -> list[str]:
+            specs = [
+                x.replace(params=None, level=None) if isinstance(x, Encrypted) else x
+                for x in flatten(tree)[0]
+            ]
+            return [name + show(x) for x in specs[:8]] + [f"and {len(specs) - 8} more"] * (len(specs) > 8)
+
+        pairs = zip(self.names, self.inputs, strict=True)
+        return {
+            "parameters": caption(self.params),
+            "inputs": [line for name, tree in pairs for line in lines(tree, f"{name}: ")],
+            "outputs": lines(self.outputs),
+            **self.keys._facts(),
+        }
 
 
 def fit_call(call: Call, interface: Interface) -> Call:
