@@ -16,6 +16,7 @@ from jax import Array
 
 from fhejax import ring
 from fhejax._jax import eagerly, is_traced, x64
+from fhejax._progress import track
 from fhejax.ckks.checks import ciphertext
 from fhejax.ckks.encoding import checked_slots
 from fhejax.ckks.encryption import EncryptionKey, gaussian, masks, require_plaintext
@@ -85,7 +86,9 @@ class SecretKey:
     def evaluation_keys(self, needs: KeyNeeds) -> EvaluationKeys:
         """New keys, each cut to the level at which it is needed."""
         require_same("evaluation_keys", needs, self, "params")
-        entries = {name: self.switching_key(self, level, name) for name, level in needs.entries}
+        entries = {}
+        for name, level in track(needs.entries, "Making keys"):
+            entries[name] = self.switching_key(self, level, name)
         return EvaluationKeys(entries, self.params, self.key_id)
 
     @x64

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from fhejax._jax import eagerly, x64
+from fhejax._progress import track
 from fhejax.compiler.checks import check_structure, is_packed
 from fhejax.compiler.compilation import Compilation, Report
 from fhejax.compiler.passes.approximate import approximate
@@ -97,7 +98,7 @@ class Pipeline:
         if problems := check_structure(compilation):
             raise InputError("\n  ".join(["this program is malformed before any pass runs:", *problems[:10]]))
         with eagerly(), registry.backend(None):
-            for name, step in self.passes:
+            for name, step in track(self.passes, "Running passes"):
                 compilation = _run(name, step, compilation)
         return compilation
 

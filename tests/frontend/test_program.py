@@ -75,7 +75,7 @@ def test_one_executable_in_chunks_gives_the_same_bits(owner, monkeypatch):
     """As on an accelerator."""
     x, function = owner.encrypt(X.reshape(6, 8)[:5], TOP, batch_dims=1), fhe.jit(lambda x: 3 * x + 1)
     stepwise = function.compile(TOP)(x)
-    monkeypatch.setattr(executable, "STEPWISE", ())
+    monkeypatch.setattr(executable.stepwise, "ITEMWISE", ())
     monkeypatch.setattr(executable, "chunk_size", lambda *_: 2)
     assert np.array_equal(bits(function.compile(TOP)(x)), bits(stepwise))
 

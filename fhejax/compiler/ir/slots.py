@@ -149,6 +149,14 @@ unknown_p = _define("unknown", None, lambda *_, period, **__: ShapedArray((perio
 # `ir.hints` explains the parameters.
 within_p = _define("within", lambda x, limits, **_: tile(x, limits.shape[-1]))
 
+
+def _carried(x: np.ndarray, *_: np.ndarray, period: int, dtype: np.dtype, **__: Any) -> np.ndarray:
+    return tile(x, period).astype(np.result_type(x, dtype))
+
+
+# The markers of `ir.loops`, for one ciphertext each. They also have the parameters `period` and `dtype`.
+carry_p, next_p, last_p = (_define(f"loop_{name}", _carried, _source) for name in ("carry", "next", "last"))
+
 WITH_CLEAR_OPERAND = (add_plain_p, multiply_plain_p, linear_p, within_p)
 
 

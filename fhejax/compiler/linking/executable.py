@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.core import ShapedArray, Tracer
 from jax.extend.core import Primitive
@@ -14,16 +13,15 @@ from jax.interpreters import batching, mlir
 
 from fhejax._jax import JaxprEqn, eagerly, x64
 from fhejax.ckks.needs import KeyName, galois_element
-from fhejax.compiler.ir.evaluate import read, rebind, run
+from fhejax.compiler.ir import loops
+from fhejax.compiler.ir.evaluate import read, rebind
 from fhejax.compiler.ir.primitives import argument_p, key_p
-from fhejax.compiler.linking import pieces
+from fhejax.compiler.linking import pieces, stepwise
 from fhejax.compiler.linking.chunks import chunk_size, in_chunks
 from fhejax.compiler.linking.link import Link, default_device, leaf_of
 from fhejax.compiler.linking.routes import Route, Routes, composed
 from fhejax.ring import registry
 from fhejax.ring.primitive import Operation
-
-STEPWISE = ("cpu",)
 
 Mapped = tuple[bool, ...]  # for each operand, whether it has the leading batch axis
 
@@ -32,8 +30,8 @@ class Executable:
     """A link with its back ends and its keys' names settled.
 
     Its operands are the link's frontier, then the keys in `key_names`, then the link's argument leaves. On an
-    accelerator the whole program is one XLA executable, which replays as a graph. On a CPU a launch costs
-    nothing beside an operation, so it runs piece by piece and item by item, and compiles far less.
+    accelerator a program of moderate length is one XLA executable, which replays as a graph. A longer one, and
+    any on a CPU, runs piece by piece and item by item, and so compiles far less.
     """
 
     def __init__(
@@ -70,7 +68,7 @@ class Executable:
             if len(devices) > 1:
                 return self._compiled.get(mapped, lambda: jax.jit(self.traceable(mapped)))(*operands)
             (device,) = devices
-            if device.platform in STEPWISE:
+            if stepwise.is_stepwise(self.link, device.platform):
                 return self._stepwise(operands, mapped, device)
 
             def whole() -> Any:
@@ -94,12 +92,14 @@ class Executable:
             )
 
         def fhejax_program(*operands: Any) -> list[Any]:
-            item = functools.partial(self._evaluate, step)
+            item = functools.partial(self._evaluate, step, True)
             with registry.backend(None):
                 if not any(mapped):
                     return item(*operands)
                 scratch = functools.partial(self._scratch, platform)
-                limit = 1 if platform in STEPWISE else chunk_size(self.link, operands, mapped, scratch)
+                limit = (
+                    1 if platform in stepwise.ITEMWISE else chunk_size(self.link, operands, mapped, scratch)
+                )
                 return in_chunks(item, operands, mapped, limit)
 
         return fhejax_program
@@ -114,7 +114,7 @@ class Executable:
     def _backend(self, eqn: JaxprEqn) -> str | None:
         return self._forced.get(eqn.primitive.name) or eqn.params.get("backend") or self._ambient
 
-    def _evaluate(self, step: Callable[..., Any], *operands: Any) -> list[Any]:
+    def _evaluate(self, step: Callable[..., Any], staged: bool, *operands: Any) -> list[Any]:
         link, params = self.link, self.link.compilation.params
         values = dict(zip(link.frontier, operands, strict=False))
         keys = dict(zip(self.key_names, operands[len(values) :], strict=False))
@@ -123,6 +123,8 @@ class Executable:
         def visit(eqn: JaxprEqn, *given: Any) -> Any:
             if eqn.primitive is argument_p:
                 return arguments[leaf_of(eqn)]
+            if eqn.primitive in loops.MARKERS:
+                return given[0]
             if eqn.primitive is key_p:
                 name = eqn.params["kind"], eqn.params["step"]
                 assert params is not None
@@ -135,7 +137,7 @@ class Executable:
             return step(eqn, *given, backend=self._backend(eqn))
 
         results = link.compilation.jaxpr.outvars
-        run(link.eqns, visit, values, results)
+        loops.run_repeating(link.eqns, visit, values, results, staged)
         return [jnp.asarray(read(values, atom)) for atom in results]
 
     def _stepwise(self, operands: Sequence[Any], mapped: Mapped, device: Any) -> list[Any]:
@@ -144,40 +146,10 @@ class Executable:
             zip(self.key_names, zip(operands[first_key:], mapped[first_key:], strict=True), strict=False)
         )
         types = {name: ShapedArray(x.shape[m:], x.dtype) for name, (x, m) in keys.items()}
-        self._compiled.get(
-            (tuple(types.values()), device), lambda: pieces.compile_ahead(self._work(types), device)
-        )
-        item = functools.partial(self._evaluate, functools.partial(pieces.step, device=device))
-        if not any(mapped):
-            return item(*operands)
-        hosted = [np.asarray(x) if m else x for x, m in zip(operands, mapped, strict=True)]
-        size = len(hosted[mapped.index(True)])
-        results = [
-            np.empty((size, *atom.aval.shape), atom.aval.dtype)
-            for atom in self.link.compilation.jaxpr.outvars
-        ]
-        for i in range(size):
-            values = item(*(jax.device_put(x[i]) if m else x for x, m in zip(hosted, mapped, strict=True)))
-            for result, value in zip(results, values, strict=True):
-                result[i] = value
-        return jax.device_put(results, device)
-
-    def _work(self, key_types: Mapping[KeyName, ShapedArray]) -> list[tuple[JaxprEqn, list[Any], str | None]]:
-        eqns = self.link.eqns
-        given = {
-            e.outvars[0]: key_types.get((e.params["kind"], e.params["step"]))
-            for e in eqns
-            if e.primitive is key_p
-        }
-        work = [
-            (
-                e,
-                [given.get(a, a.aval) if not hasattr(a, "val") else a.aval for a in e.invars],
-                self._backend(e),
-            )
-            for e in eqns
-        ]
-        return [job for job in work if all(aval is not None for aval in job[1])]
+        compile_pieces = functools.partial(stepwise.compile_pieces, self.link, types, self._backend, device)
+        self._compiled.get((tuple(types.values()), device), compile_pieces)
+        item = functools.partial(self._evaluate, functools.partial(pieces.step, device=device), False)
+        return stepwise.item_by_item(self.link, item, operands, mapped, device)
 
 
 def executable(
@@ -237,5 +209,5 @@ def _lower(platform: str | None, ctx: Any, *values: Any, executable: Executable,
 
 
 batching.primitive_batchers[program_p] = _batch
-for _platform in (None, "cuda", *STEPWISE):
+for _platform in (None, "cuda", *stepwise.ITEMWISE):
     mlir.register_lowering(program_p, functools.partial(_lower, _platform), platform=_platform)

@@ -1,5 +1,6 @@
 """Splitting a program into what can be computed ahead, once, and what each call computes."""
 
+import contextlib
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -8,13 +9,16 @@ import jax
 import numpy as np
 
 from fhejax._jax import JaxprEqn, Var, eagerly, is_traced, x64
+from fhejax._progress import track
 from fhejax.compiler.checks import check_execution
 from fhejax.compiler.compilation import Compilation
+from fhejax.compiler.ir import loops
 from fhejax.compiler.ir.evaluate import rebind, run, variables
 from fhejax.compiler.ir.primitives import argument_p, key_p, material_p
 from fhejax.compiler.linking import pieces
 from fhejax.compiler.linking.pieces import Once
 from fhejax.errors import UnsupportedError
+from fhejax.ring.primitive import Operation
 
 Leaf = tuple[int, int]  # a flat input's index, and which of its arrays
 
@@ -34,7 +38,7 @@ class Link:
         self.eqns: list[JaxprEqn] = []
         known = dict.fromkeys(parent.frontier if parent else ())
         for eqn in parent.eqns if parent else compilation.jaxpr.eqns:
-            waits = eqn.primitive is key_p or (
+            waits = eqn.primitive in (key_p, *loops.MARKERS) or (
                 eqn.primitive is argument_p and eqn.params["index"] not in bound
             )
             if waits or eqn.effects or not all(var in known for var in variables(eqn.invars)):
@@ -49,6 +53,7 @@ class Link:
         self.leaves: tuple[Leaf, ...] = tuple(
             dict.fromkeys(leaf_of(e) for e in self.eqns if e.primitive is argument_p)
         )
+        self.operations = sum(isinstance(eqn.primitive, Operation) for eqn in self.eqns)
         self.executables: Once[Any] = Once()
         self._children: Once[Link] = Once()
 
@@ -73,7 +78,12 @@ class Link:
                 ((eqn, [atom.aval for atom in eqn.invars], None) for eqn in self._ahead), device
             )
             step = functools.partial(pieces.step, backend=None, device=device)
-            run(self._ahead, functools.partial(self._visit, arguments, step), values, self.frontier)
+            with contextlib.closing(track(self._ahead, "Encoding weights")) as progress:
+
+                def visit(eqn: JaxprEqn, *operands: Any) -> Any:
+                    return self._visit(arguments, step, next(progress), *operands)
+
+                run(self._ahead, visit, values, self.frontier)
             return tuple(jax.device_put(values[var]) for var in self.frontier)
 
     def _visit(self, arguments: Any, step: Any, eqn: JaxprEqn, *operands: Any) -> Any:

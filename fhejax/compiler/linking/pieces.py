@@ -1,7 +1,6 @@
 """Running a program one operation at a time. A piece depends on shapes alone, so programs share it."""
 
 import concurrent.futures
-import functools
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -10,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import jax
 
 from fhejax._jax import JaxprEqn, eagerly, on_one_device, x64
+from fhejax._progress import track
 from fhejax.compiler.ir.evaluate import rebind
 from fhejax.compiler.linking.cache import compile_cached
 from fhejax.ring import registry
@@ -46,16 +46,20 @@ def compile_for(function: Callable[..., Any], operands: Sequence[Any], device: A
         return compile_cached(jax.jit(function).lower(*types), device)
 
 
+def _name(eqn: JaxprEqn, operands: Sequence[Any], backend: str | None, device: Any) -> Hashable:
+    params = tuple(sorted({**eqn.params, "backend": backend}.items()))
+    return eqn.primitive, params, tuple([(x.shape, x.dtype) for x in operands]), device, registry.generation()
+
+
 def _piece(eqn: JaxprEqn, operands: Sequence[Any], backend: str | None, device: Any) -> jax.stages.Compiled:
-    params = {**eqn.params, "backend": backend}
-    types = tuple((x.shape, x.dtype) for x in operands)
+    def build() -> jax.stages.Compiled:
+        def run(*values: Any) -> Any:
+            return eqn.primitive.bind(*values, **{**eqn.params, "backend": backend})
 
-    def run(*values: Any) -> Any:
-        return eqn.primitive.bind(*values, **params)
+        run.__name__ = eqn.primitive.name
+        return compile_for(run, operands, device)
 
-    run.__name__ = eqn.primitive.name
-    key = (eqn.primitive, tuple(sorted(params.items())), types, device, registry.generation())
-    return _pieces.get(key, functools.partial(compile_for, run, operands, device))
+    return _pieces.get(_name(eqn, operands, backend, device), build)
 
 
 def step(eqn: JaxprEqn, *operands: Any, backend: str | None, device: Any) -> Any:
@@ -67,7 +71,8 @@ def step(eqn: JaxprEqn, *operands: Any, backend: str | None, device: Any) -> Any
 
 def compile_ahead(work: Iterable[tuple[JaxprEqn, Sequence[Any], str | None]], device: Any) -> None:
     """Compile the pieces for these (equation, operand types, back end) on every core."""
-    jobs = [job for job in work if isinstance(job[0].primitive, Operation)]
-    jobs.sort(key=lambda job: -len(job[1]))  # those with many keys take longest
+    jobs = {_name(*job, device): job for job in work if isinstance(job[0].primitive, Operation)}
+    ordered = sorted(jobs.values(), key=lambda job: -len(job[1]))  # those with many keys take longest
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        list(pool.map(lambda job: _piece(job[0], job[1], job[2], device), jobs))
+        for _ in track(pool.map(lambda job: _piece(*job, device), ordered), "Compiling", len(ordered)):
+            pass

@@ -1,0 +1,65 @@
+"""Running a linked program one operation at a time, and one item of a batch at a time."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+
+from fhejax._jax import JaxprEqn
+from fhejax.ckks.needs import KeyName
+from fhejax.compiler.ir.primitives import key_p
+from fhejax.compiler.linking import pieces
+from fhejax.compiler.linking.link import Link
+
+ITEMWISE = ("cpu",)  # where a launch costs nothing beside an operation
+_MOST_IN_ONE = 256  # operations: enough for one bootstrap
+
+
+def is_stepwise(link: Link, platform: str) -> bool:
+    """Whether to run piece by piece. A long program repeats few pieces, which compile sooner than the whole."""
+    return platform in ITEMWISE or link.operations > _MOST_IN_ONE
+
+
+def compile_pieces(
+    link: Link,
+    key_types: Mapping[KeyName, ShapedArray],
+    backend: Callable[[JaxprEqn], str | None],
+    device: Any,
+) -> None:
+    """Compile every operation whose keys are at hand, on all cores."""
+    keys = {e.outvars[0]: (e.params["kind"], e.params["step"]) for e in link.eqns if e.primitive is key_p}
+    given = {id(var): key_types.get(name) for var, name in keys.items()}
+    work = [(eqn, [given.get(id(x), x.aval) for x in eqn.invars], backend(eqn)) for eqn in link.eqns]
+    pieces.compile_ahead((job for job in work if all(aval is not None for aval in job[1])), device)
+
+
+def item_by_item(
+    link: Link, item: Callable[..., list[Any]], operands: Sequence[Any], mapped: Sequence[bool], device: Any
+) -> list[Any]:
+    """`item` over the leading axis of the mapped operands."""
+    if not any(mapped):
+        return item(*operands)
+    size, on_host = len(operands[list(mapped).index(True)]), device.platform in ITEMWISE
+    # On the host NumPy slices and fills with nothing to compile.
+    batched = [np.asarray(x) if m and on_host else x for x, m in zip(operands, mapped, strict=True)]
+    empty = np.empty if on_host else functools.partial(jnp.empty, device=device)
+    results: list[Any] = [empty((size, *x.aval.shape), x.aval.dtype) for x in link.compilation.jaxpr.outvars]
+    for i in range(size):
+        values = item(
+            *(jax.device_put(x[i], device) if m else x for x, m in zip(batched, mapped, strict=True))
+        )
+        for k, value in enumerate(values):
+            if on_host:
+                results[k][i] = value
+            else:
+                results[k] = _with_row(results[k], value, i)
+    return jax.device_put(results, device)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _with_row(rows: Any, row: Any, index: Any) -> Any:
+    return rows.at[index].set(row)
