@@ -82,7 +82,8 @@ class Form:
     """A flat array: the sum of matrix @ source over `terms`, plus a clear `constant`, which may be traced.
 
     Linear operations only change the matrices. Ciphertext operations are emitted when a product or a result
-    needs the array in some placement, and `copies` remembers those.
+    needs the array in some placement, and `copies` remembers those. `suggested` has placements that suit the
+    matrices, which their entries alone would not reveal.
     """
 
     size: int
@@ -91,6 +92,7 @@ class Form:
     origin: Any = None  # the source line
     uses: int = 1
     copies: list[tuple[Placement, Packed]] = dataclasses.field(default_factory=list)
+    suggested: tuple[Placement, ...] = ()
 
     @classmethod
     def of(cls, source: Packed, positions: np.ndarray) -> "Form":
@@ -112,9 +114,15 @@ class Form:
         """Where the entries already lie: in its copies, and in any source that holds each of them once."""
         found = [placement for placement, _ in self.copies]
         for source, matrix in list(self.terms.items())[:2]:
-            if np.all(np.diff(matrix.indptr) == 1) and np.bincount(matrix.indices).max(initial=0) <= 1:
-                found.append(source.placement(matrix.indices.astype(np.int64)))
+            if (picks := picked(matrix)) is not None:
+                found.append(source.placement(picks))
         return found
+
+
+def picked(matrix: csr_array) -> np.ndarray | None:
+    """The column that each row reads, if each reads one and no two the same."""
+    once = np.all(np.diff(matrix.indptr) == 1) and np.bincount(matrix.indices).max(initial=0) <= 1
+    return matrix.indices.astype(np.int64) if once else None
 
 
 def sparse(rows: Any, columns: Any, values: Any, shape: tuple[int, int]) -> csr_array:

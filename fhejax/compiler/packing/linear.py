@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from fhejax.compiler.ir.evaluate import at
 from fhejax.compiler.ir.rewrite import Rewriter
 from fhejax.compiler.ir.source import where
 from fhejax.compiler.packing import clear, diagonals, staging
-from fhejax.compiler.packing.forms import Form, Packed, Placement, entries, selection, sparse
+from fhejax.compiler.packing.forms import Form, Packed, Placement, entries, picked, selection, sparse
 from fhejax.compiler.specs import Layout
 from fhejax.errors import InputError
 
@@ -72,7 +72,9 @@ class Linear:
         """As `place`, with anything at all in the other slots."""
         return min(self.place(form, target), self._place(form, target, True, junk=True), key=cost)
 
-    def _place(self, form: Form, target: Placement, loose: bool, junk: bool = False) -> Packed:
+    def _place(
+        self, form: Form, target: Placement, loose: bool, junk: bool = False, staged: bool = True
+    ) -> Packed:
         # Copies are harmless only if they are of wanted entries: others may be far larger.
         loose = junk or (
             loose
@@ -81,19 +83,18 @@ class Linear:
                 for s, m in form.terms.items()
             )
         )
-        pieces = [piece for s, m in form.terms.items() for piece in self._pieces(s, m, target, loose)]
+        pieces = [piece for s, m in form.terms.items() for piece in self._pieces(s, m, target, loose, staged)]
         packed = self.from_pieces(pieces, target, form)
         if loose and any(piece.uniform is not None for piece in pieces):
             packed.occupied = np.ones_like(target.mask)
         return packed
 
     def _pieces(
-        self, source: Packed, matrix: csr_array, target: Placement, loose: bool
+        self, source: Packed, matrix: csr_array, target: Placement, loose: bool, staged: bool = True
     ) -> list[diagonals.Piece]:
         """One term of a form, in stages if that saves more than their level is worth."""
         pieces = list(diagonals.split(source, target, entries(matrix), loose=loose))
-        thin = [piece for piece in pieces if 16 * len(piece.values) < len(piece.offsets) * piece.width]
-        if sum(len(piece.offsets) for piece in thin) <= _FEW_DIAGONALS:
+        if not staged or not _is_scattered(pieces):
             return pieces
         stages = staging.factor(source, matrix, target, sum(piece.work for piece in pieces) - LEVEL)
         if stages is None:
@@ -138,12 +139,16 @@ class Linear:
             for x, row in zip(blocks, rows, strict=True)
         ]
 
-    def best(self, form: Form) -> tuple[Placement, Packed]:
-        """`form` in the placement that costs least, not yet emitted."""
+    def best(self, form: Form, *, staged: bool = True) -> tuple[Placement, Packed]:
+        """`form` in the placement that costs least, not yet emitted. Only if `staged` may a map be factored."""
         if form.copies:
             return form.copies[0]
         targets = distinct([self.row_major(form.size), *form.natural_placements()])
-        return min(((target, self.place(form, target)) for target in targets), key=lambda pair: cost(pair[1]))
+        return _cheapest(
+            targets,
+            form.suggested,
+            lambda target: self._place(form, target, False, staged=staged and not form.suggested),
+        )
 
     def settled(self, form: Form) -> Form:
         """`form` as a plain view of ciphertexts of its own."""
@@ -160,21 +165,36 @@ class Linear:
     def compose(self, matrix: csr_array, form: Form) -> Form:
         """matrix @ form, by multiplying the matrices."""
         constant = None if form.constant is None else clear.apply(self.rewriter, matrix, form.constant)
-        return Form(matrix.shape[0], _nonzero({s: matrix @ m for s, m in form.terms.items()}), constant)
+        result = Form(matrix.shape[0], _nonzero({s: matrix @ m for s, m in form.terms.items()}), constant)
+        if form.suggested and (picks := picked(matrix)) is not None:
+            result.suggested = tuple(Placement.around(p.positions[picks], self.slots) for p in form.suggested)
+        return result
 
-    def apply(self, matrix: csr_array, form: Form, alternatives: Sequence[Form] = ()) -> Form:
-        """matrix @ form: composed with the steps before it, or after them, or as one of `alternatives`."""
-        return self.commit(self.choose(matrix, form, alternatives))
+    def apply(self, matrix: csr_array, form: Form, suggested: tuple[Placement, ...] = ()) -> Form:
+        """matrix @ form: composed with the steps before it, or after them."""
+        return self.commit(self.choose(matrix, form, suggested=suggested))
 
-    def choose(self, matrix: csr_array, form: Form, alternatives: Sequence[Form] = ()) -> Form:
-        """As `apply`, with nothing emitted."""
+    def choose(
+        self,
+        matrix: csr_array,
+        form: Form,
+        alternatives: Sequence[Form] = (),
+        suggested: tuple[Placement, ...] = (),
+    ) -> Form:
+        """As `apply` or as one of `alternatives`, with nothing emitted."""
+
+        def after(operand: Form) -> Form:
+            result = self.compose(matrix, operand)
+            result.suggested += suggested
+            return result
+
         reads = np.bincount(matrix.indices, minlength=form.size)
         relabels = reads.max(initial=0) <= 1 and np.diff(matrix.indptr).max(initial=0) <= 1
         if not alternatives and (form.is_gather or (relabels and form.uses <= 1 and not form.copies)):
-            return self.compose(matrix, form)
-        options = [self.compose(matrix, self.settled(form)), *alternatives]
+            return after(form)
+        options = [after(self.settled(form)), *alternatives]
         if sum(reads @ np.diff(m.indptr) for m in form.terms.values()) <= _MAX_PRODUCTS:
-            options.insert(0, self.compose(matrix, form))
+            options.insert(0, after(form))
 
         def price(option: Form) -> float:  # other users of `form` share the work of settling it
             shared = sum(source.work for source in option.terms) * (1 - 1 / max(form.uses, 1))
@@ -186,14 +206,22 @@ class Linear:
         """`form` times clear factors, one for each entry."""
         indices = np.arange(form.size)
         if is_traced(factors):
-            return self.weigh(form, factors, (indices, indices, indices), form.size)
+            lying = (*form.suggested, *form.natural_placements())
+            return self.weigh(form, factors, (indices, indices, indices), form.size, lying)
         return self.apply(selection(indices, form.size, factors), form)
 
-    def weigh(self, form: Form, weights: Any, triples: tuple[np.ndarray, ...], size: int) -> Form:
+    def weigh(
+        self,
+        form: Form,
+        weights: Any,
+        triples: tuple[np.ndarray, ...],
+        size: int,
+        suggested: tuple[Placement, ...] = (),
+    ) -> Form:
         """result[i] += form[j] * weights[k] for each (i, j, k) of `triples`, with clear weights."""
         rows, columns, reads = triples
         if not is_traced(weights):
-            return self.apply(sparse(rows, columns, weights[reads], (size, form.size)), form)
+            return self.apply(sparse(rows, columns, weights[reads], (size, form.size)), form, suggested)
         if not form.terms and form.constant is None:
             return Form(size, {})
         if not form.terms:
@@ -208,14 +236,17 @@ class Linear:
             )
         if not form.is_gather or form.constant is not None:
             form = self.settled(form)
-        target = self.row_major(size)
-        pieces: list[diagonals.Piece] = []
-        for source, matrix in form.terms.items():
-            which, slot, values = entries(matrix[columns])
-            pieces += diagonals.split(
-                source, target, (rows[which], slot, values), weights=weights, reads=reads[which]
-            )
-        packed = self.from_pieces(pieces, target, Form(size, {}))
+
+        def placed(target: Placement) -> Packed:
+            pieces: list[diagonals.Piece] = []
+            for source, matrix in form.terms.items():
+                which, slot, values = entries(matrix[columns])
+                pieces += diagonals.split(
+                    source, target, (rows[which], slot, values), weights=weights, reads=reads[which]
+                )
+            return self.from_pieces(pieces, target, Form(size, {}))
+
+        target, packed = _cheapest([self.row_major(size)], suggested, placed)
         packed.is_complex = form.is_complex or weights.dtype.kind == "c"
         return self.commit(Form.of(packed, target.positions))
 
@@ -227,7 +258,8 @@ class Linear:
             for source, matrix in form.terms.items():
                 terms[source] = terms[source] + matrix if source in terms else matrix
         constant = functools.reduce(clear.add, (form.constant for form in forms))
-        return self.commit(Form(forms[0].size, _nonzero(terms), constant))
+        suggested = tuple(distinct(placement for form in forms for placement in form.suggested)[:2])
+        return self.commit(Form(forms[0].size, _nonzero(terms), constant, suggested=suggested))
 
     def conjugate(self, form: Form) -> Form:
         """The complex conjugate. A real source is its own."""
@@ -248,6 +280,19 @@ class Linear:
         if any(source.is_complex for source in half.terms) and not half.is_gather:
             half = self.commit(self.settled(half))  # one conjugation costs less than a second transform
         return self.add(half, self.conjugate(half))
+
+
+def _cheapest(
+    usual: Sequence[Placement], suggested: Sequence[Placement], place: Callable[[Placement], Packed]
+) -> tuple[Placement, Packed]:
+    """A suggested placement has to save a level's worth, since a result would take one to leave it."""
+    options = [(target, place(target)) for target in distinct([*usual, *suggested])]
+    return min(options, key=lambda pair: cost(pair[1]) + LEVEL * (pair[0] not in usual))
+
+
+def _is_scattered(pieces: list[diagonals.Piece]) -> bool:
+    thin = [piece for piece in pieces if 16 * len(piece.values) < len(piece.offsets) * piece.width]
+    return sum(len(piece.offsets) for piece in thin) > _FEW_DIAGONALS
 
 
 def _nonzero(terms: dict[Packed, csr_array]) -> dict[Packed, csr_array]:

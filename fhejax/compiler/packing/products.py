@@ -41,6 +41,8 @@ def multiply(linear: Linear, factors: Sequence[Form]) -> Form:
     while len(heap) > 1:
         (*_, a), (*_, b) = heapq.heappop(heap), heapq.heappop(heap)
         targets = [linear.row_major(size), *a.natural_placements(), *b.natural_placements()]
+        if a.suggested or b.suggested:
+            targets = [linear.best(f)[0] for f in dict.fromkeys((a, b))]
         product = linear.commit(
             min(_products(linear, a, b, targets), key=lambda f: cost(next(iter(f.terms))))
         )

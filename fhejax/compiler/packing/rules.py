@@ -13,7 +13,7 @@ from jax import lax
 from fhejax._jax import JaxprEqn, eagerly
 from fhejax.compiler.ir.concrete import compute
 from fhejax.compiler.ir.evaluate import as_list, rebind
-from fhejax.compiler.packing import chebyshev, patterns, products
+from fhejax.compiler.packing import chebyshev, images, patterns, products
 from fhejax.compiler.packing.forms import Form, ranks, selection, sparse
 from fhejax.compiler.packing.linear import Linear
 from fhejax.compiler.packing.products import Product
@@ -209,7 +209,11 @@ def _contract(linear: Linear, eqn: JaxprEqn, x: Any, y: Any) -> Form:
     shapes = _shape(eqn, 0), _shape(eqn, 1)
     if eqn.primitive.name == "dot_general":
         return _bilinear(linear, eqn, x, y, *patterns.dot(*shapes, eqn.params["dimension_numbers"]))
-    return _bilinear(linear, eqn, x, y, patterns.convolution(*shapes, _shape(eqn), eqn.params))
+    triples = patterns.convolution(*shapes, _shape(eqn), eqn.params)
+    sliding = images.Sliding.of_convolution(shapes[0], _shape(eqn), eqn.params)
+    if sliding and isinstance(x, Form) and not isinstance(y, Form) and len(triples[0]):
+        return images.convolve(linear, x, linear.lift(y).constant, triples, sliding)
+    return _bilinear(linear, eqn, x, y, triples)
 
 
 @_rule("about log2 n rotations, and linear", "reduce_sum")
@@ -225,7 +229,8 @@ def _prod(linear: Linear, eqn: JaxprEqn, x: Form) -> Form:
 @_rule(_LINEAR, "reduce_window_sum")
 def _window_sum(linear: Linear, eqn: JaxprEqn, x: Form) -> Form:
     rows, columns = patterns.window_sum(_shape(eqn, 0), _shape(eqn), eqn.params)
-    return linear.apply(sparse(rows, columns, 1.0, (_size(eqn), x.size)), x)
+    suggested = images.suggest(linear, x, images.Sliding.of_pooling(_shape(eqn, 0), _shape(eqn), eqn.params))
+    return linear.apply(sparse(rows, columns, 1.0, (_size(eqn), x.size)), x, suggested)
 
 
 @_rule(_LINEAR, "cumsum")

@@ -1,0 +1,82 @@
+"""Classify held-out images with the trained ResNet-20, under encryption or in simulation."""
+
+import contextlib
+import time
+
+import jax
+import numpy as np
+from data import load
+from model import ACTIVATIONS, ResNet20
+from train import arguments, load_weights, predict, weights_path
+
+import fhejax as fhe
+
+
+@contextlib.contextmanager
+def timed(what):
+    start = time.perf_counter()
+    yield
+    print(f"{what}: {time.perf_counter() - start:.1f} s", flush=True)
+
+
+def compile_network(net, weights, samples, **options):
+    """All that encryption asks for: the pixels' range, and some public images that bound the activations."""
+    model = fhe.jit(lambda image: net.apply(weights, image), **options)
+    return model.compile(fhe.Encrypted(samples[0].shape, range=(0, 1)), calibrate=[(x,) for x in samples])
+
+
+def encrypted_logits(program, images):
+    """Each image is encrypted, classified without the secret key, and decrypted."""
+    io, logits, seconds = program.interface, [], []
+    with timed("making keys"):
+        client = fhe.Client(io.params)
+        server = program.bind(jax.block_until_ready(client.evaluation_keys(io.keys)))
+    for image in images:
+        x = jax.block_until_ready(client.encrypt(image, io.inputs[0]))
+        start = time.perf_counter()
+        y = jax.block_until_ready(server(x))
+        seconds.append(time.perf_counter() - start)
+        logits.append(client.decrypt(y))
+        if len(seconds) == 1:
+            print(f"first image, with linking and encoding the weights: {seconds[0]:.1f} s", flush=True)
+    if len(seconds) > 1:
+        print(f"each further image: {np.median(seconds[1:]):.2f} s (median)", flush=True)
+    return np.array(logits)
+
+
+def compare(logits, clear, labels):
+    same, right = (np.sum(logits.argmax(1) == wanted) for wanted in (clear.argmax(1), labels))
+    print(f"of {len(labels)} predictions, {same} equal the clear one and {right} are right")
+    print(f"worst error of a logit: {np.abs(logits - clear).max():.2g}", flush=True)
+
+
+def main():
+    parser = arguments(__doc__)
+    parser.add_argument("--images", type=int, default=30, help="how many held-out images to classify")
+    parser.add_argument("--samples", type=int, default=32, help="how many training images to calibrate on")
+    parser.add_argument(
+        "--atol", type=float, help="the largest error of a logit; it sets how fine the fits are"
+    )
+    parser.add_argument("--simulate", action="store_true", help="without encryption, which needs a GPU")
+    options = parser.parse_args()
+    if min(options.images, options.samples) < 1:
+        parser.error("--images and --samples are at least 1")
+    if not (path := weights_path(options)).is_file():
+        parser.error(f"there are no weights at {path}. Run train.py first, with the same options")
+    if not options.simulate and jax.default_backend() == "cpu":
+        parser.error(
+            "JAX finds no GPU, and the bootstraps alone take a CPU 20 minutes an image. Pass --simulate"
+        )
+    net, weights = ResNet20(ACTIVATIONS[options.activation]), load_weights(path)
+    training, held_out = load(options.cifar)
+    images, labels = (part[: options.images] for part in held_out)
+
+    with timed("compiling"):
+        program = compile_network(net, weights, training.images[: options.samples], atol=options.atol)
+    print(program.summary(), flush=True)
+    logits = program.simulate(images) if options.simulate else encrypted_logits(program, images)
+    compare(logits, predict(net, weights, images), labels)
+
+
+if __name__ == "__main__":
+    main()
