@@ -12,6 +12,7 @@ from jax.extend import source_info_util
 from fhejax.compiler.analysis.intervals import Ball
 from fhejax.compiler.approximation import chains, methods
 from fhejax.compiler.approximation.chains import RELU, STEPS, Node, X
+from fhejax.compiler.approximation.curves import Curve
 from fhejax.compiler.approximation.intervals import Interval, interval
 from fhejax.compiler.approximation.minimax import MAX_DEGREE, Fit, Survey, fit_at, fit_within, survey
 from fhejax.compiler.approximation.tracking import EXACT, FITTED, SHAKEN, Tracked, Tracker, capped, constant
@@ -45,6 +46,7 @@ class Fitter:
         self.tracker, self.share, self.margin = tracker, share, tracker.options.margin
         self.absolute: float | None = None
         self.notes: collections.Counter[str] = collections.Counter()
+        self.curves: dict[str, Curve] = {}
         self._done: dict[Tracked, dict[Node, Tracked]] = collections.defaultdict(dict)
         self._random = np.random.default_rng(0)
 
@@ -223,9 +225,9 @@ class Fitter:
                 runs = np.stack([method.run(given[FITTED]), exact, shaken + signs * own])
         if method.text:
             line = where(source_info_util.current()).partition(",")[0]
-            self.notes[
-                f"{_name(node)} at {line}, on {span}: {method.text}, error {own.max():.2g}{promise}"
-            ] += 1
+            note = f"{_name(node)} at {line}, on {span}: {method.text}, error {own.max():.2g}{promise}"
+            self.notes[note] += 1
+            self.curves.setdefault(note, Curve(node, method.run, span.ends))
         x = method.run(base.wide().x if base.unmarked is None else base.unmarked)
         return Tracked(x, ball, error, runs, None, True, own_error=own)
 
