@@ -33,11 +33,11 @@ class Sliding:
     def of_convolution(cls, image: Shape, result: Shape, params: Mapping[str, Any]) -> "Sliding | None":
         """For `conv_general_dilated`."""
         numbers = params["dimension_numbers"]
-        arrays = (
+        before, after = (
             numbered(shape).transpose(spec).swapaxes(0, 1)
             for shape, spec in ((image, numbers.lhs_spec), (result, numbers.out_spec))
         )
-        return cls._of(*arrays, strides=(1, *params["window_strides"]))
+        return cls._of(before, after, (1, *params["window_strides"]))
 
     @classmethod
     def of_pooling(cls, image: Shape, result: Shape, params: Mapping[str, Any]) -> "Sliding | None":
@@ -45,8 +45,10 @@ class Sliding:
         strides = params["window_strides"]
         space = [a for a, window in enumerate(params["window_dimensions"]) if window > 1 or strides[a] > 1]
         order = [a for a in range(len(image)) if a not in space] + space
-        arrays = (numbered(s).transpose(order).reshape(-1, *(s[a] for a in space)) for s in (image, result))
-        return cls._of(*arrays, strides=[strides[a] for a in space]) if all(image + result) else None
+        before, after = (
+            numbered(s).transpose(order).reshape(-1, *(s[a] for a in space)) for s in (image, result)
+        )
+        return cls._of(before, after, [strides[a] for a in space]) if all(image + result) else None
 
     @classmethod
     def _of(cls, image: np.ndarray, result: np.ndarray, strides: Sequence[int]) -> "Sliding | None":
