@@ -1,5 +1,6 @@
 """The `fhejax` command."""
 
+import functools
 import json
 import pathlib
 import sys
@@ -10,6 +11,7 @@ import typer
 
 from fhejax import runtime
 from fhejax.bench import report
+from fhejax.bench.doctor import examine
 from fhejax.errors import Error
 from fhejax.frontend.program import Program
 from fhejax.ring import registry
@@ -66,6 +68,15 @@ def info(
         print("\n".join(map(str, runtime.Store(file).list(history=True))) or "The store is empty.")
     else:
         print(runtime.describe(file))
+
+
+@app.command()
+def doctor(
+    test: Annotated[bool, typer.Option(help="Run a small encrypted program, and check its result.")] = True,
+) -> None:
+    """Show the versions, devices, memory and kernels in use, and test them. It exits with 1 if that fails."""
+    if not examine(functools.partial(print, flush=True), test=test):
+        raise typer.Exit(1)
 
 
 def main() -> None:

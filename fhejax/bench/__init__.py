@@ -1,1 +1,1 @@
-"""The benchmarks behind `fhejax bench`."""
+"""Measuring and checking a machine: `fhejax bench` and `fhejax doctor`."""
