@@ -12,13 +12,13 @@ from typing import Any, BinaryIO, Literal
 import jax
 import numpy as np
 
+from fhejax._display import show_bytes
 from fhejax._jax import eagerly, x64
 from fhejax.compiler.compilation import Compilation
 from fhejax.errors import Error, FormatError, InputError
 from fhejax.frontend.client import Client
 from fhejax.frontend.interface import Interface
 from fhejax.frontend.program import Program
-from fhejax.frontend.summary import show_bytes
 from fhejax.runtime import container, disk
 from fhejax.runtime.decoder import Decoder
 from fhejax.runtime.encoder import Encoder

@@ -16,8 +16,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from fhejax._display import Displayed, Rows, show_bytes
 from fhejax.errors import Error, FormatError, InputError, MissingNameError, StaleError
-from fhejax.frontend.summary import show_bytes
 from fhejax.runtime import disk, files
 from fhejax.runtime.index import FILE, Index, transaction
 
@@ -44,7 +44,7 @@ class Reference:
         )
 
 
-class Store:
+class Store(Displayed):
     """A directory of named objects, in which each `put` adds a generation. It is made if it does not exist.
 
     Threads and processes may share it, and a crash or a full disk loses nothing that `put` has returned.
@@ -68,6 +68,11 @@ class Store:
 
     def __repr__(self) -> str:
         return f"Store({str(self.directory)!r})"
+
+    def _facts(self) -> Rows:
+        newest = self.list()
+        more = [f"and {len(newest) - 20} more"] * (len(newest) > 20)
+        return {"directory": str(self.directory), "newest": [repr(r)[1:-1] for r in newest[:20]] + more}
 
     def __contains__(self, what: "str | Reference") -> bool:
         try:

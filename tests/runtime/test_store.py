@@ -59,6 +59,7 @@ def test_each_put_adds_a_generation(store):
         "two",
     ]
     assert (store.list(), store.list("a_"), store.list("A")) == ([second, other], [other], [])
+    assert "generation 2: str" in store._repr_html_()
     assert generations(store, "a/") == [("a/x", 1), ("a/x", 2)]
     assert (store.inspect("a/x"), store.inspect("a/x", np.int64(1))) == (second, first)
     assert (other.kind, other.nbytes, other.secret) == ("array", len(fhe.dumps(X)), False)
