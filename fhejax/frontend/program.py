@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ from fhejax.frontend.arguments import Identities, admit, rename
 from fhejax.frontend.arrays import wrap
 from fhejax.frontend.interface import Interface, public_spec
 from fhejax.frontend.simulation import simulate
+from fhejax.frontend.streaming import stream
 from fhejax.frontend.summary import Summary, summarize
 from fhejax.frontend.tracing import current_trace
 
@@ -235,6 +236,30 @@ class Program:
         results = _run(run, operands, batch)
         outputs = [_output(spec, arrays, identities) for spec, arrays in by_spec(code.outputs, results)]
         return self.signature.results.unflatten(outputs)
+
+    def map(
+        self,
+        batches: Iterable[Any],
+        *,
+        keys: EvaluationKeys | None = None,
+        batch_size: int | None = None,
+        prefetch: int = 2,
+        **shared: Any,
+    ) -> Iterator[Any]:
+        """The result of each batch, lazily and in order. A batch is the one argument, or a tuple or dict of them.
+
+        Batches are split and padded to `batch_size` items, so one executable serves them all, and `prefetch` pieces
+        run ahead of the result that you hold. Other keywords are arguments that every batch shares.
+        """
+        code = self._static.code
+        given = self._flatten((), shared, partial=True)
+        secret = {code.owners[i] for i in given if isinstance(code.inputs[i], Encrypted | Ciphertext)}
+        if keys is None and self._keys is None and code.needs.entries:
+            keys = resolve_keys("this program", None)  # type: ignore[assignment]
+        program = self.bind(keys, **{name: x for name, x in shared.items() if name not in secret})
+        call = functools.partial(program, **{name: shared[name] for name in secret})
+        names = [name for name in program._open_names() if name not in shared]
+        return stream(call, names, batches, batch_size, prefetch)
 
     def __repr__(self) -> str:
         params = self.compilation.params
