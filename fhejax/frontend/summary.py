@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from fhejax._display import Rows, card, show_bytes
 from fhejax.ckks.needs import KeyNeeds
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.specs import Encrypted, Public
@@ -15,14 +16,13 @@ from fhejax.frontend.interface import public_spec
 class Summary(str):
     """Text that a notebook or a prompt shows as it is."""
 
+    _rows: Rows
+
     def __repr__(self) -> str:
         return str(self)
 
-
-def show_bytes(size: float) -> str:
-    """Such as "1.5 MiB"."""
-    power = min(int(math.log2(max(size, 1))) // 10, 3)
-    return f"{size / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB')[power]}"
+    def _repr_html_(self) -> str:
+        return card(self.partition("\n")[0], self._rows)
 
 
 def summarize(compilation: Compilation, needs: KeyNeeds, counts: Mapping[str, int]) -> Summary:
@@ -71,7 +71,10 @@ def summarize(compilation: Compilation, needs: KeyNeeds, counts: Mapping[str, in
         texts = [text if count == 1 else f"{text} ({count} times)" for text, count in runs]
         shown = [*texts[:11], f"and {len(texts) - 11} more"] if len(texts) > 12 and label != "fits" else texts
         lines += [f"  {'' if i else label:<11}{text}" for i, text in enumerate(shown)]
-    return Summary("\n".join(lines))
+        rows[label] = shown
+    summary = Summary("\n".join(lines))
+    summary._rows = rows
+    return summary
 
 
 def _describe(spec: Any) -> str:

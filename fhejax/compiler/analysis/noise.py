@@ -6,6 +6,7 @@ multiplied by: the samples if there are any, and else the upper ends, the lower 
 ranges. The estimate is TAIL times the root mean square of the worst slot in the worst of those scenes.
 """
 
+import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -64,6 +65,25 @@ def estimate(compilation: Compilation, params: Parameters) -> float | None:
     except _Unbounded:
         return None
     return max(walk.errors, default=None)
+
+
+def estimate_steps(compilation: Compilation, params: Parameters) -> dict[Var, float]:
+    """That bound for the worst slot of each slots equation's value, as far as the ranges reach."""
+    walk, found = _Walk(compilation, params), {}
+
+    def visit(eqn: JaxprEqn, *operands: Any) -> Any:
+        errors = walk.visit(eqn, *operands)
+        if eqn.primitive is slots.output_p:
+            found[eqn.outvars[0]] = walk.errors[-1]
+        elif isinstance(errors, np.ndarray):
+            found[eqn.outvars[0]] = (
+                TAIL * walk.margin * math.sqrt(np.max(np.mean(np.abs(errors) ** 2, axis=1)))
+            )
+        return errors
+
+    with np.errstate(all="ignore"), contextlib.suppress(_Unbounded):
+        evaluate(compilation.jaxpr, visit)
+    return found
 
 
 class _Unbounded(Exception):
