@@ -21,7 +21,9 @@ FROM_SPARSE: KeyName = ("from_sparse", 0)
 def rotation(step: Any, params: Parameters) -> KeyName:
     """The key for a rotation. Steps that differ by the slot count are one, named in (-slots/2, slots/2]."""
     if type(step) is not int and (isinstance(step, bool) or not isinstance(step, numbers.Integral)):
-        raise InputError(f"a rotation step selects a key, so it must be a Python int, not {step!r}.")
+        given = repr(step) if isinstance(step, numbers.Number) else type(step).__name__
+        cure = " The order is rotate(x, step, keys)." * hasattr(step, "rotations")
+        raise InputError(f"a rotation step selects a key, so it must be a Python int, not {given}.{cure}")
     half = params.slots // 2
     return "rotate", half - (half - int(step)) % params.slots
 

@@ -320,7 +320,7 @@ def check_parameters(params: object) -> Parameters:
         cure = (
             f"fhe.preset({params!r})"
             if isinstance(params, str)
-            else "fhe.preset(name) or fhe.Parameters(...)"
+            else "a compiled program's .interface.params, fhe.preset(name) or fhe.Parameters(...)"
         )
         raise InputError(f"expected parameters, not {type(params).__name__}. Pass {cure}.")
     return params
@@ -333,7 +333,8 @@ def _require_rated(n: int, security: int, insecure: bool) -> None:
 
 def _whole(name: str, value: Any, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        raise ParameterError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
+        cure = " It is the exponent: write 40 for a scale of 2**40." * (name == "scale_bits")
+        raise ParameterError(f"{name} must be a whole number from {low} to {high}, not {value!r}.{cure}")
     return int(value)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -141,6 +141,15 @@ class Ciphertext(Polynomials):
         components = 3 if getattr(self.data, "shape", ())[-3:-2] == (3,) else 2
         check_residues("Ciphertext", self.data, (components, len(self.limbs), self.params.n))
         return self
+
+    def __add__(self, *others: Any) -> NoReturn:
+        raise InputError(
+            "a Ciphertext has no operators, since each step of hand-written code is spelled out. Use ckks.add, "
+            "ckks.subtract and ckks.multiply, or client.encrypt for an array whose operators manage the levels."
+        )
+
+    __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = __add__
+    __truediv__ = __pow__ = __neg__ = __add__
 
     def _facts(self) -> Rows:
         components = "3: relinearize before a product or a rotation" if self.components == 3 else None

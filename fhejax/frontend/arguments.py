@@ -68,6 +68,11 @@ def specs_of(leaves: Sequence[Any], owners: Sequence[str]) -> tuple[tuple[Any, .
 
 
 def _public(x: Any, owner: str) -> Public:
+    if isinstance(x, list | tuple) and any(isinstance(item, Packed) for item in x):
+        raise InputError(
+            f"`{owner}` is one array, and got a {type(x).__name__} of encrypted ones. Call once for each, or encrypt "
+            "them together with batch_dims=1."
+        )
     x = jax.eval_shape(jax.random.key_data, x) if is_random_key(x) else x
     if not isinstance(x, jax.Array | jax.ShapeDtypeStruct):
         try:

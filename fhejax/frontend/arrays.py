@@ -1,8 +1,9 @@
 """Encrypted arrays: ciphertexts, with the shape, layout and range of what they hold."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self
 
+import jax
 import numpy as np
 
 from fhejax._display import Displayed, Rows, show_bytes, show_level
@@ -11,13 +12,21 @@ from fhejax.ckks.pytree import Pytree, leaf
 from fhejax.ckks.values import Ciphertext, same_scale
 from fhejax.compiler.specs import Encrypted, Layout, Range
 from fhejax.errors import InputError, UnsupportedError
+from fhejax.frontend.advice import Advised
 
 
-class Packed(Displayed, Pytree):
+class Packed(Advised, Displayed, Pytree):
     """What `EncryptedArray` and `EncryptedTree` share. Leading axes of the ciphertext are a batch of them."""
 
     ciphertext: Ciphertext = leaf()
     spec: Encrypted
+
+    _advice: ClassVar = {
+        "decrypt item numpy tolist": "Only the holder of the secret key can read it: use client.decrypt(x).",
+        "save serialize": "Use fhe.save(x, path) or fhe.dumps(x).",
+        "all any argmax argmin at clip max min std": "Use it in a function under fhe.jit, with a range= on the data.",
+        "astype": "Encrypted numbers have one precision. Convert the result of client.decrypt.",
+    }
 
     @property
     def level(self) -> int:
@@ -57,6 +66,19 @@ class Packed(Displayed, Pytree):
             )
         return self
 
+    def block_until_ready(self) -> Self:
+        """This value, once the device has computed it."""
+        return jax.block_until_ready(self)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InputError(
+            f"this needs clear numbers, and got an {type(self).__name__}. Read it with client.decrypt, store it with "
+            "fhe.save, or compute on it with its operators or with jax.numpy under fhe.jit."
+        )
+
+    def __format__(self, style: str) -> str:
+        return format(float(self), style) if style[-1:] in set("eEfFgGd%") else format(repr(self), style)
+
     def __bool__(self) -> NoReturn:
         raise InputError("an encrypted value has no truth value: nobody can read it here. Decrypt it first.")
 
@@ -66,7 +88,10 @@ class Packed(Displayed, Pytree):
     __int__ = __complex__ = __float__
 
     def __eq__(self, other: object) -> NoReturn:
-        raise InputError("encrypted values cannot be compared. Decrypt them first, or test with `is`.")
+        raise InputError(
+            "encrypted values cannot be compared here. Decrypt them first, or test with `is`. For an encrypted 0 or 1, "
+            "compare in a function under fhe.jit."
+        )
 
     __lt__ = __le__ = __gt__ = __ge__ = __ne__ = __eq__
     __hash__ = object.__hash__
@@ -171,8 +196,13 @@ class EncryptedArray(Packed):
     def __iter__(self) -> Iterator["EncryptedArray"]:
         return (self[i] for i in range(len(self)))
 
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise InputError("an encrypted array is immutable. Write x.at[i].set(y) in a function under fhe.jit.")
+
     __getitem__, sum, mean, reshape = map(_method, ("__getitem__", "sum", "mean", "reshape"))
     var, prod, cumsum, conj, transpose = map(_method, ("var", "prod", "cumsum", "conj", "transpose"))
+    ravel, flatten, squeeze, swapaxes = map(_method, ("ravel", "flatten", "squeeze", "swapaxes"))
+    dot = _operator("dot")
     T, real, imag = (property(_method(name)) for name in ("transpose", "real", "imag"))
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)

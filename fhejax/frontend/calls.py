@@ -9,6 +9,10 @@ from fhejax.ckks.keys import KeySource
 from fhejax.errors import InputError
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_MISPLACED = {
+    name: f"fhe.jit(f, {name}=...)" for name in ("atol", "backend", "params", "pipeline", "security")
+}
+_MISPLACED["range"] = "fhe.Encrypted(shape, range=(low, high))"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +46,8 @@ class Caller:
         self._rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
         self.takes_keys = "keys" in self._signature.parameters
         names = [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
-        open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        if unknown := [name for name in names if name not in self._signature.parameters and not open_ended]:
+        self._open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        if unknown := self._unknown(names):
             raise InputError(f"static_argnames lists {unknown}, and {self.name} takes {self._signature}.")
         numbers = list(static_argnums) if isinstance(static_argnums, Iterable) else [static_argnums]
         self._static = {*names, *map(self._name_at, numbers)}
@@ -58,6 +62,9 @@ class Caller:
         """Whether the first positional argument is static."""
         return not self._static.isdisjoint(self._positional[:1])
 
+    def _unknown(self, names: Iterable[str]) -> list[str]:
+        return [] if self._open_ended else [name for name in names if name not in self._signature.parameters]
+
     def _name_at(self, position: int) -> str:
         count = len(self._positional)
         if isinstance(position, int) and (0 if self._rest else -count) <= position < count:
@@ -70,6 +77,12 @@ class Caller:
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], skipped: Collection[str] = ()) -> Call:
         """The call with these arguments. Positional ones pass over the names in `skipped`."""
+        for name in self._unknown(kwargs.keys() & _MISPLACED.keys()):
+            raise InputError(
+                f"{self.name} takes {self._signature}, and no `{name}`. Write {_MISPLACED[name]}."
+            )
+        if len(args) > len(self._positional) and not self._rest and isinstance(args[-1], KeySource):
+            raise InputError(f"{self.name} takes {self._signature}. Pass the keys by name, as keys=.")
         named, position = dict(kwargs), 0
         for value in args:
             name = self._name_at(position)

@@ -6,7 +6,7 @@ import numbers
 import secrets
 import warnings
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -27,13 +27,14 @@ from fhejax.ckks.values import Ciphertext, Encoded, require_same
 from fhejax.compiler.linking.routes import powers_of_two
 from fhejax.compiler.specs import Encrypted, Public
 from fhejax.errors import InputError, MismatchError
+from fhejax.frontend.advice import Advised
 from fhejax.frontend.arguments import flatten
 from fhejax.frontend.arrays import Packed, wrap
 from fhejax.frontend.reading import read_array
 from fhejax.frontend.release import Release
 
 
-class _Encrypter(Displayed):
+class _Encrypter(Advised, Displayed):
     """Encryption, for the holder of either key."""
 
     _key: Any
@@ -62,7 +63,7 @@ class _Encrypter(Displayed):
         specs, tree = flatten(value if spec is None else spec)
         if spec is not None and not all(isinstance(x, Encrypted | Public) for x in specs):
             raise InputError(
-                f"a spec is an fhe.Encrypted, such as program.interface.inputs[0], not {spec!r}. Bounds go in "
+                f"a spec is an fhe.Encrypted, such as program.interface.inputs[0], not {_brief(spec)}. Bounds go in "
                 "range=, and hand-written ckks code takes encrypt_slots."
             )
         if spec is None and not specs:
@@ -70,7 +71,12 @@ class _Encrypter(Displayed):
         try:
             values = tree.flatten_up_to(value)
         except (TypeError, ValueError):
-            raise InputError(f"this value must be a pytree shaped like its spec, {tree}.") from None
+            cure = " interface.inputs has a spec for each argument: pass inputs[0]." * isinstance(spec, tuple)
+            raise InputError(f"this value must be a pytree shaped like its spec, {tree}.{cure}") from None
+        if done := [x for x in values if isinstance(x, Pytree)]:
+            raise InputError(
+                f"encrypt takes clear arrays, and got {type(done[0]).__name__}. Use that as it is."
+            )
         if spec is None:
             specs = [_default_spec(x, batch_dims) for x in values]
         return tree.unflatten(
@@ -129,6 +135,10 @@ class _Encrypter(Displayed):
         )
 
 
+def _brief(value: Any) -> str:
+    return repr(value) if len(repr(value)) <= 40 else type(value).__name__
+
+
 def _stack(arrays: list[jax.Array]) -> jax.Array:
     if (
         next(iter(arrays[0].devices())).platform == "cpu"
@@ -138,8 +148,6 @@ def _stack(arrays: list[jax.Array]) -> jax.Array:
 
 
 def _default_spec(value: Any, batch_dims: int) -> Encrypted:
-    if isinstance(value, Pytree):
-        raise InputError(f"encrypt takes clear arrays, and this is a {type(value).__name__} already.")
     array = as_numbers(value)
     if array.ndim < batch_dims:
         raise InputError(f"batch_dims={batch_dims} is more than the axes of shape {array.shape}.")
@@ -150,6 +158,10 @@ class PublicKey(_Encrypter, Pytree):
     """Lets anyone encrypt for one client, with the same `encrypt` and `encrypt_slots`. It cannot decrypt."""
 
     _key: EncryptionKey = leaf()
+
+    _advice: ClassVar = {
+        "decrypt evaluation_keys": "That takes the secret key, which only the fhe.Client has."
+    }
 
     def _facts(self) -> Rows:
         return {"parameters": caption(self.params), "key": self.key_id, "secret": "none: it can only encrypt"}
@@ -166,6 +178,11 @@ class Client(_Encrypter):
     """
 
     _key: SecretKey
+
+    _advice: ClassVar = {
+        "secret_key save": "The secret stays inside. To keep it, use fhe.save(client, path, allow_secret=True).",
+        "generate_galois_keys generate_relin_keys keygen keys": "Use client.evaluation_keys(program.interface.keys).",
+    }
 
     def __init__(self, params: Parameters, *, seed: int | None = None) -> None:
         secret = secrets.token_bytes(32)
@@ -204,7 +221,7 @@ class Client(_Encrypter):
         everything = isinstance(needs, str) and needs == "any"
         if not everything and not isinstance(needs, KeyNeeds | None):
             raise InputError(
-                f'needs is program.interface.keys or "any", not {needs!r}. Steps go in rotations=[...].'
+                f'needs is program.interface.keys or "any", not {_brief(needs)}. Steps go in rotations=[...].'
             )
         if not isinstance(rotations, Iterable):
             raise InputError(f"rotations= is a list of steps: write [{rotations!r}].")
@@ -238,6 +255,10 @@ class Client(_Encrypter):
             raise InputError(f"release= takes an fhe.Release(error_bound), not {release!r}.")
         leaves, tree = jax.tree.flatten(value, lambda x: isinstance(x, Pytree))
         secret = {i: x for i, x in enumerate(leaves) if isinstance(x, Packed | Ciphertext)}
+        if not secret and is_traced(value):
+            raise InputError(
+                "decrypt cannot be traced: a server has no secret. Return the value, and decrypt outside."
+            )
         if not secret or any(isinstance(x, Pytree) for i, x in enumerate(leaves) if i not in secret):
             raise InputError(
                 f"decrypt takes encrypted arrays or ciphertexts, and this {type(value).__name__} is none. A "

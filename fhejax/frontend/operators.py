@@ -1,17 +1,20 @@
 """The eager operators of `EncryptedArray`: one small compiled function each."""
 
+import contextlib
 import dataclasses
 import numbers
 import operator
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
+from fhejax import ckks
 from fhejax._jax import is_traced, x64
 from fhejax.ckks.inputs import as_numbers
-from fhejax.errors import InputError
+from fhejax.errors import DepthError, InputError, MissingKeyError
 from fhejax.frontend.arrays import EncryptedArray, no_polynomial
 from fhejax.frontend.jit import jit
 from fhejax.frontend.tracing import current_trace
@@ -20,7 +23,8 @@ from fhejax.frontend.tracing import current_trace
 @jit(static_argnums=(0, 1))
 def _operate(name: str, scalars: tuple[Any, ...], *arrays: Any) -> Any:
     rest = iter(arrays)
-    return getattr(operator, name)(*(next(rest) if x is None else x for x in scalars))
+    function = jnp.dot if name == "dot" else getattr(operator, name)
+    return function(*(next(rest) if x is None else x for x in scalars))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +47,25 @@ def _unranged(x: EncryptedArray) -> EncryptedArray:
     return x.replace(spec=x.spec.replace(range=None))
 
 
+@contextlib.contextmanager
+def _explaining(operands: Sequence[Any]) -> Iterator[None]:
+    """The compiler's cures speak of a program and of params=, and the user of an operator has neither."""
+    try:
+        yield
+    except DepthError:
+        x = min((x for x in operands if isinstance(x, EncryptedArray)), key=lambda x: x.level).ciphertext
+        raise DepthError(
+            f"this operation takes more levels than its operand has: {x.level} of the {x.params.depth} in "
+            f"{x.params.name}.\n  Each product takes one, and so do most slices and sums. Start from deeper "
+            "parameters (fhe.presets()), or put the whole computation under fhe.jit, which takes fewer."
+        ) from None
+    except MissingKeyError as error:
+        raise MissingKeyError(
+            f"{str(error).replace('this program', 'this operation').partition('.')[0]}.\n"
+            '  Work under `with fhe.keys(client.evaluation_keys("any")):`.'
+        ) from None
+
+
 @x64
 def call_method(x: EncryptedArray, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The array method `name`, with clear arguments that are fixed."""
@@ -58,7 +81,8 @@ def call_method(x: EncryptedArray, name: str, args: tuple[Any, ...], kwargs: dic
         call(np.zeros(x.shape))
     except (IndexError, TypeError, ValueError) as error:
         raise InputError(f"this does not fit an encrypted array of shape {x.shape}: {error}.") from None
-    return _call(_Method(pickle.dumps(call), call), _unranged(x))
+    with _explaining([x]):
+        return _call(_Method(pickle.dumps(call), call), _unranged(x))
 
 
 @x64
@@ -70,8 +94,9 @@ def apply(name: str, *operands: Any) -> Any:
         exponents = as_numbers(operands[1])
         if np.any(exponents != np.abs(np.round(exponents))):
             raise no_polynomial("a negative or fractional power")
-    # A whole number takes no level, which the compiler can use only if it knows the number.
-    fixed = [isinstance(x, numbers.Real) and (name == "pow" or float(x).is_integer()) for x in operands]
+    if name == "mul" and (product := _times_whole(*operands)) is not None:
+        return product
+    fixed = [name == "pow" and isinstance(x, numbers.Real) for x in operands]
     if name == "truediv" and not isinstance(operands[1], EncryptedArray) and not is_traced(operands[1]):
         if not (divisor := as_numbers(operands[1])).all():
             raise InputError("the divisor holds a zero, and only finite numbers can be encoded.")
@@ -82,4 +107,14 @@ def apply(name: str, *operands: Any) -> Any:
         if not is_fixed
     ]
     scalars = tuple(float(x) if is_fixed else None for x, is_fixed in zip(operands, fixed, strict=True))
-    return _operate(name, scalars, *arrays)
+    with _explaining(operands):
+        return _operate(name, scalars, *arrays)
+
+
+def _times_whole(a: Any, b: Any) -> EncryptedArray | None:
+    """A whole factor takes no level. The compiler could use that only by compiling anew for each number."""
+    x, factor = (a, b) if isinstance(a, EncryptedArray) else (b, a)
+    if not isinstance(factor, numbers.Real) or as_numbers(factor) % 1:
+        return None
+    x = _unranged(x.check())
+    return x.replace(ciphertext=ckks.multiply(x.ciphertext, int(factor)))  # type: ignore[call-overload]

@@ -37,7 +37,7 @@ def chain(
         ("bootstrap's own", params.hidden_levels, PINK, True),
         ("special: for keys", [(p,) for p in params.special], ORANGE, True),
     ]
-    start, middles = 0.0, []
+    start, middles = 0.0, list[float]()
     for label, groups, colour, filled in (kind for kind in kinds if kind[1]):
         bits = np.array([math.log2(math.prod(group)) for group in groups])
         lefts = start + np.cumsum(bits) - bits

@@ -139,6 +139,32 @@ def test_eager_operators(owner):
         x * x
 
 
+def test_eager_methods_with_keys_for_any_program(owner):
+    clear = X.reshape(2, 4)
+    x = owner.encrypt(clear)
+
+    def uses(x):
+        return [x.dot(X[:4]), x.ravel(), x.flatten(), x[None].squeeze(), x.swapaxes(0, 1), x[1, 2], x.sum()]
+
+    with fhe.keys(owner.evaluation_keys("any")):
+        assert worst(owner.decrypt(uses(x.block_until_ready())), uses(clear)) < 2e-7
+
+
+def test_a_running_sum_compiles_in_its_first_steps_alone(owner, monkeypatch):
+    def step(total, i):
+        x = owner.encrypt(X * i, range=(-i, i))
+        return total + x + i * x - i + x / (i + 2) + (i + 0.5) * x
+
+    total = 0
+    for i in (1, 2):
+        total = step(total, i)
+    monkeypatch.setattr(type(fhe.jit(abs)), "_compile", lambda *_: pytest.fail("it compiled again"))
+    for i in range(3, 9):
+        total = step(total, i)
+    wanted = sum(X * i * (1.5 + 2 * i + 1 / (i + 2)) - i for i in range(1, 9))
+    assert worst(owner.decrypt(total), wanted) < 1e-6 and total.level == TINY.depth - 1
+
+
 def test_eager_operators_keep_the_precision_of_clear_operands(owner):
     x = owner.encrypt(X)
     results = [x + (2**24 + 1), pd.Series(X + 1000) + x, +x]

@@ -1,0 +1,101 @@
+"""What a newcomer gets wrong in the first hour. Each message names the cause, and then the cure."""
+
+import pickle
+import re
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fhejax as fhe
+from fhejax import ckks
+from tests.support import TINY, UNIT, all_keys, client, uniform
+
+W, V, SPEC = uniform(8, 8), uniform(8), fhe.Encrypted((8,), range=UNIT)
+
+
+@pytest.fixture(scope="module")
+def world():
+    model = fhe.jit(lambda x: (W @ x) ** 2, params=TINY)
+    program, owner = model.compile(SPEC), client(TINY, 0)
+    io = program.interface
+    x, slots = owner.encrypt(V, io.inputs[0]), owner.encrypt_slots(V)
+    return types.SimpleNamespace(model=model, program=program, io=io, client=owner, x=x, slots=slots)
+
+
+def compiled(function, spec=SPEC):
+    return fhe.jit(function, params=TINY).compile(spec)
+
+
+def assign(x):
+    x[0] = 1
+
+
+# The mistake, words of the cause, and words of the cure.
+MISTAKES = {
+    "a client for a program": (lambda w: fhe.Client(w.program), "not Program", ".interface.params"),
+    "a preset's name for parameters": (lambda w: fhe.Client("big"), "not str", "fhe.preset('big')"),
+    "the scale for its bits": (
+        lambda w: fhe.Parameters(slots=8192, depth=2, scale_bits=2**40),
+        "from 20 to 60",
+        "write 40",
+    ),
+    "a ring too small": (lambda w: fhe.Parameters(slots=1024, depth=5), "allows 53", "slots=8192"),
+    "bounds without range=": (lambda w: fhe.Encrypted((8,), UNIT), "not a dtype", "range=(low, high)"),
+    "atol given to compile": (lambda w: w.model.compile(SPEC, atol=1e-3), "no `atol`", "fhe.jit(f, atol="),
+    "params given to compile": (lambda w: w.model.compile(SPEC, params=TINY), "no `params`", "fhe.jit(f, "),
+    "a range given to compile": (lambda w: w.model.compile(SPEC, range=UNIT), "no `range`", "fhe.Encrypted("),
+    "samples without tuples": (
+        lambda w: w.model.compile(SPEC, calibrate=uniform(5, 8)),
+        "list of tuples",
+        "[(x,) for x in samples]",
+    ),
+    "NumPy under jit": (lambda w: compiled(lambda x: np.exp(x)), "NumPy cannot", "jax.numpy"),
+    "a branch on data": (lambda w: compiled(lambda x: x if x[0] > 0 else -x), "branch", "jnp.where"),
+    "a sort": (lambda w: compiled(jnp.sort), "`sort` cannot", "after decrypting"),
+    "relu with no range": (lambda w: compiled(jax.nn.relu, fhe.Encrypted(8)), "none is known", "range="),
+    "too deep": (lambda w: compiled(lambda x: x**32), "needs 5 levels", "Leave out params="),
+    "decrypting under jit": (lambda w: compiled(w.client.decrypt), "cannot be traced", "decrypt outside"),
+    "all specs for one": (lambda w: w.client.encrypt(V, w.io.inputs), "like its spec", "inputs[0]"),
+    "the interface for a spec": (lambda w: w.client.encrypt(V, w.io), "not Interface.", "range="),
+    "pixels not scaled": (lambda w: w.client.encrypt(255 * V, w.io.inputs[0]), "outside the", "clip=True"),
+    "a batch for one item": (lambda w: w.client.encrypt(W, w.io.inputs[0]), "(8, 8)", "batch_dims=1"),
+    "encrypting twice": (lambda w: w.client.encrypt(w.x, w.io.inputs[0]), "got EncryptedArray", "as it is"),
+    "no keys": (lambda w: w.program(w.x), "needs evaluation keys", "keys="),
+    "keys by position": (lambda w: w.model(w.x, all_keys(0)), "takes (x)", "as keys="),
+    "needs for keys": (lambda w: w.program(w.x, keys=w.io.keys), "needs the result", "evaluation_keys("),
+    "a second client": (lambda w: client(TINY, 1).decrypt(w.x), "key identity", "one client's"),
+    "clear data for a program": (lambda w: w.program(V, keys=all_keys(0)), "its kind", "client.encrypt"),
+    "a list for a batch": (lambda w: w.program([w.x, w.x]), "a list of encrypted", "batch_dims=1"),
+    "simulating a ciphertext": (lambda w: w.program.simulate(w.x), "needs clear numbers", "client.decrypt"),
+    "a value that decrypts itself": (lambda w: w.x.decrypt(), "no `decrypt`", "client.decrypt(x)"),
+    "decrypting with the public key": (lambda w: w.client.public_key.decrypt, "no `decrypt`", "fhe.Client"),
+    "pickling the client": (lambda w: pickle.dumps(w.client), "secret key", "allow_secret=True"),
+    "printing a value": (lambda w: f"{w.x:.2f}", "no number", "client.decrypt"),
+    "assigning to an entry": (lambda w: assign(w.x), "immutable", "x.at[i].set(y)"),
+    "an eager maximum": (lambda w: w.x.max(), "no `max`", "fhe.jit"),
+    "an eager product with no keys": (lambda w: w.x * w.x, "this operation needs", 'evaluation_keys("any")'),
+    "eager products without end": (lambda w: w.x**8, "2 of the 3", "deeper parameters"),
+    "operators on a ciphertext": (lambda w: w.slots + w.slots, "no operators", "ckks.add"),
+    "keys before the step": (lambda w: ckks.rotate(w.slots, all_keys(0), 1), "int", "rotate(x, step, keys)"),
+    "no relinearization": (
+        lambda w: ckks.rotate(ckks.multiply(w.slots, w.slots), 1, all_keys(0)),
+        "a product has 3",
+        "ckks.relinearize",
+    ),
+}
+
+
+@pytest.mark.parametrize(("mistake", "cause", "cure"), MISTAKES.values(), ids=MISTAKES)
+def test_the_message_names_the_cause_and_the_cure(world, mistake, cause, cure):
+    with pytest.raises(fhe.Error, match=f"(?s){re.escape(cause)}.*{re.escape(cure)}") as raised:
+        mistake(world)
+    assert len(str(raised.value)) < 450
+
+
+def test_advice_leaves_attributes_missing(world):
+    assert not hasattr(world.x, "decrypt") and "decrypt" not in dir(world.x)
+    with pytest.raises(AttributeError, match="'EncryptedArray' object has no attribute 'unheard_of'"):
+        _ = world.x.unheard_of
