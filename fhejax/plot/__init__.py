@@ -4,5 +4,6 @@ Each function draws on `ax`, or on a new pyplot figure, and returns the axes. No
 """
 
 from fhejax.plot.ciphertexts import chain, layout
+from fhejax.plot.programs import fit, precision, schedule
 
-__all__ = ["chain", "layout"]
+__all__ = ["chain", "fit", "layout", "precision", "schedule"]

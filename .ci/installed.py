@@ -1,0 +1,31 @@
+"""Checks an installed fhejax that has its core dependencies alone. `.ci/package` runs this beside a README."""
+
+import importlib.metadata
+import pathlib
+import re
+import subprocess
+import sys
+
+import fhejax
+
+IMPORT = "import time, jax; start = time.process_time(); import fhejax; print(time.process_time() - start)"
+
+package = pathlib.Path(fhejax.__file__).parent
+assert package.is_relative_to(sys.prefix), f"{package} is not the installed package"
+assert (package / "py.typed").exists()
+
+distribution = importlib.metadata.distribution("fhejax")
+assert distribution.metadata["License-Expression"] == "Apache-2.0"
+assert "Apache License" in distribution.read_text("licenses/LICENSE")
+assert distribution.metadata["Summary"] and distribution.metadata["Description"]
+
+# Processor time, at its best of two, is steady on a busy machine.
+seconds = min(float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(2))
+assert seconds < 0.5, f"importing fhejax adds {seconds:.2f} s to JAX's own import"
+
+main_job = re.search(r"```python\n(.*?)```", pathlib.Path("README.md").read_text(), re.DOTALL)[1]
+assert "client.decrypt" in main_job
+exec(main_job, {"__name__": "readme"})
+print(
+    f"  the README's program ran with JAX {importlib.metadata.version('jax')}; the import adds {seconds:.2f} s"
+)
