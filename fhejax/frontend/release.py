@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri
+import scipy
 
 from fhejax.errors import InputError, RangeError
 
@@ -71,6 +71,6 @@ def _noisy(x: np.ndarray, deviation: float) -> np.ndarray:
     """x plus noise from the operating system, on a grid so coarse that float64's low bits carry nothing."""
     words = np.frombuffer(secrets.token_bytes(8 * x.size), np.uint64).reshape(x.shape)
     tail = ((words >> np.uint64(1)).astype(np.float64) + 0.5) * 2.0**-64
-    noise = deviation * ndtri(tail) * np.where(words & np.uint64(1), 1, -1)
+    noise = deviation * scipy.special.ndtri(tail) * np.where(words & np.uint64(1), 1, -1)
     grid = 2.0 ** math.floor(math.log2(deviation) - 2)
     return np.asarray(np.round((x + noise) / grid) * grid + 0.0)
