@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 import jax
@@ -68,9 +68,61 @@ def is_random_key(x: Any) -> bool:
     return type(dtype).__module__.startswith("jax") and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def eagerly() -> contextlib.AbstractContextManager[None]:
-    """Compute on concrete arrays now, even while a function is being traced."""
-    return jax.core.eval_context()
+def is_mapped(x: Any) -> bool:
+    """Whether x is a tracer of `jax.vmap`. JAX does not export the class."""
+    return type(x).__name__ == "BatchTracer"
+
+
+# What the innermost `fhe.sharded` block has set. It is part of jit's cache key.
+ambient_mesh: Any = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Compute on concrete arrays now and on one device, even while a function is being traced or sharded."""
+    with jax.core.eval_context(), ambient_mesh(None):
+        yield
+
+
+def manual_axes() -> dict[str, int]:
+    """The sizes of the axes of the enclosing `jax.shard_map`, by name."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return {name: mesh.shape[name] for name in mesh.manual_axes}
+
+
+def varying_axes(types: Iterable[Any]) -> frozenset[str]:
+    """The axes of a `jax.shard_map` along which a value of any of these types may differ."""
+    return frozenset().union(*(aval.manual_axis_type.varying for aval in types))
+
+
+def array_type(shape: tuple[int, ...], dtype: Any, varying: frozenset[str] = frozenset()) -> Any:
+    """The type of an array that may differ along these axes of the enclosing `jax.shard_map`."""
+    if not varying:
+        return jax.core.ShapedArray(shape, dtype)
+    sharding = jax.sharding.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+    manual = jax.sharding.ManualAxisType(varying=varying)
+    return jax.core.ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=manual)
+
+
+_partitioned: Any = jax.make_user_context(False)
+
+
+def can_multiply_high() -> bool:
+    """Whether `lax.mulhi` compiles here. Before JAX 0.12.1 it fails in a program for several devices."""
+    return jax.__version_info__ >= (0, 12, 1) or not (_partitioned.value or manual_axes())
+
+
+@x64
+def lower_as(function: Callable[..., Any], multiple_results: bool, ctx: Any, *values: Any) -> Any:
+    """Lower a primitive as `function`, in 64-bit mode and with no types that vary along a mesh.
+
+    Kernels and loops make arrays from nothing, whose types would otherwise clash with the operands'.
+    """
+    if varying_axes(ctx.avals_in):
+        plain = jax.sharding.ManualAxisType()
+        ctx = ctx.replace(avals_in=[aval.update(manual_axis_type=plain) for aval in ctx.avals_in])
+    with ambient_mesh(None), _partitioned(getattr(ctx.module_context.axis_context, "num_devices", 2) > 1):
+        return mlir.lower_fun(function, multiple_results=multiple_results)(ctx, *values)
 
 
 def is_staging() -> bool:

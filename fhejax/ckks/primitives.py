@@ -25,7 +25,7 @@ from fhejax.ring.products import expect_key
 Absent = tuple[tuple[int, int], ...]
 
 
-def _component(x: Array, index: int) -> Array:
+def component(x: Array, index: int) -> Array:
     return x[..., index, :, :]
 
 
@@ -54,7 +54,7 @@ def _multiply_rule(x: ShapedArray, y: ShapedArray, *, basis: Basis) -> ShapedArr
 @operation("ckks_multiply", (3, 3), _multiply_rule)
 def multiply(x: Array, y: Array, *, basis: Basis) -> Array:
     """The three components of the product of two ciphertexts."""
-    (x0, x1), (y0, y1) = ((_component(ct, 0), _component(ct, 1)) for ct in (x, y))
+    (x0, x1), (y0, y1) = ((component(ct, 0), component(ct, 1)) for ct in (x, y))
     middle = dot_mod([(x0, y1), (x1, y0)], basis.primes)
     return jnp.stack([ring.multiply(x0, y0, basis=basis), middle, ring.multiply(x1, y1, basis=basis)], -3)
 
@@ -83,7 +83,7 @@ def _relinearize_rule(x: ShapedArray, key: ShapedArray, *, gadget: Gadget, drop:
 @operation("ckks_relinearize", (3, 4), _relinearize_rule)
 def relinearize(x: Array, key: Array, *, gadget: Gadget, drop: int) -> Array:
     """Three components to two, then a rescale by `drop` limbs unless that is 0."""
-    switched = _switch(ring.mod_up(_component(x, 2), gadget=gadget), key, gadget)
+    switched = _switch(ring.mod_up(component(x, 2), gadget=gadget), key, gadget)
     return _then_rescale(ring.add(x[..., :2, :, :], switched, basis=gadget.q), gadget.q, drop)
 
 
@@ -115,12 +115,12 @@ def rotate(x: Array, elements: Array, *keys: Array, gadget: Gadget) -> list[Arra
 
     Conjugation is the element 2N - 1, and a switch between secrets is the element 1.
     """
-    digits = ring.mod_up(_component(x, 1), gadget=gadget)
-    switched = (add_to_first(_switch(digits, key, gadget), _component(x, 0), gadget.q) for key in keys)
+    digits = ring.mod_up(component(x, 1), gadget=gadget)
+    switched = (add_to_first(_switch(digits, key, gadget), component(x, 0), gadget.q) for key in keys)
     return list(jnp.broadcast_arrays(*(permute(y, elements, i, gadget.q) for i, y in enumerate(switched))))
 
 
-def _sum_present(terms: Array, diagonals: Array, absent: Absent, basis: Basis) -> Array:
+def sum_present(terms: Array, diagonals: Array, absent: Absent, basis: Basis) -> Array:
     """`sum_products` without the absent entries. Neighbouring groups with equal gaps share one call."""
     giants, babies = diagonals.shape[-4:-2]
     gaps, parts = set(absent), []
@@ -182,16 +182,16 @@ def linear_transform(
 
     raised = mul_constant(x, gadget.p.modulus, gadget.q.primes)
     raised = jnp.pad(raised, [(0, 0)] * (x.ndim - 2) + [(0, special), (0, 0)])
-    digits = ring.mod_up(_component(x, 1), gadget=gadget)
+    digits = ring.mod_up(component(x, 1), gadget=gadget)
     babies = [raised] * baby_zero
-    babies += [rotated(_component(raised, 0), digits) for _ in range(baby_zero, diagonals.shape[-3])]
-    groups = _sum_present(jnp.stack(jnp.broadcast_arrays(*babies), axis=-4), diagonals, absent, qp)
+    babies += [rotated(component(raised, 0), digits) for _ in range(baby_zero, diagonals.shape[-3])]
+    groups = sum_present(jnp.stack(jnp.broadcast_arrays(*babies), axis=-4), diagonals, absent, qp)
 
     giants = [groups[..., 0, :, :, :]] * giant_zero
     if diagonals.shape[-4] > giant_zero:
         moving = groups[..., int(giant_zero) :, :, :, :]
-        digits = ring.mod_up(ring.mod_down(_component(moving, 1), basis=qp, drop=special), gadget=gadget)
+        digits = ring.mod_up(ring.mod_down(component(moving, 1), basis=qp, drop=special), gadget=gadget)
         for g in range(moving.shape[-4]):
-            giants.append(rotated(_component(_pick(moving, g, -4), 0), _pick(digits, g, -4)))
+            giants.append(rotated(component(_pick(moving, g, -4), 0), _pick(digits, g, -4)))
     total = functools.reduce(functools.partial(ring.add, basis=qp), giants)
     return _then_rescale(ring.mod_down(total, basis=qp, drop=special), gadget.q, drop)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
-from fhejax._jax import eagerly, x64
+from fhejax._jax import eagerly, is_traced, x64
 from fhejax.errors import InputError
 
 T = TypeVar("T")
@@ -60,6 +60,22 @@ def to_device(array: np.ndarray) -> jax.Array:
     """`array` on the default device, with all its bits, even while a function is being traced."""
     with eagerly():
         return jax.device_put(array)
+
+
+def off_mesh(value: T) -> T:
+    """A value that lies on a mesh, brought whole to this process's default device. Any other stays as it is."""
+
+    def bring(x: Any) -> Any:
+        if is_traced(x) or not isinstance(getattr(x, "sharding", None), jax.NamedSharding):
+            return x
+        if not x.is_fully_addressable and not x.is_fully_replicated:
+            raise InputError(
+                "parts of this value lie in other processes. Gather it first, in every process, with "
+                "jax.device_put(value, jax.NamedSharding(mesh, jax.P()))."
+            )
+        return to_device(np.asarray(x))
+
+    return jax.tree.map(bring, value)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from fhejax._jax import can_multiply_high
+
 _TERMS_A_SUM = 64  # 64 products of 61-bit numbers fit 128 bits
 
 
@@ -21,7 +23,14 @@ def column(values: Iterable[int]) -> np.ndarray:
 
 def mulhi(a: ArrayLike, b: ArrayLike) -> Array:
     """The high 64 bits of a * b."""
-    return lax.mulhi(*jnp.broadcast_arrays(a, b))
+    a, b = jnp.broadcast_arrays(a, b)
+    if can_multiply_high():
+        return lax.mulhi(a, b)
+    half, mask = np.uint64(32), np.uint64(2**32 - 1)
+    a_high, a_low, b_high, b_low = a >> half, a & mask, b >> half, b & mask
+    first = a_high * b_low + (a_low * b_low >> half)
+    second = a_low * b_high + (first & mask)
+    return a_high * b_high + (first >> half) + (second >> half)
 
 
 def reduce_once(x: Array, bound: ArrayLike) -> Array:

@@ -11,9 +11,9 @@ from jax.core import ShapedArray, Tracer
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from fhejax._jax import x64
+from fhejax._jax import array_type, lower_as, varying_axes, x64
 from fhejax.errors import InputError
-from fhejax.ring import registry
+from fhejax.ring import dispatch, registry
 from fhejax.ring.basis import Basis
 
 Shape = tuple[int, ...]
@@ -43,6 +43,7 @@ class Operation(Primitive):
         self.multiple_results = multiple_results
         self.__doc__ = reference.__doc__
         self._jitted = functools.lru_cache(maxsize=None)(self._jit)
+        self._tasks = functools.lru_cache(maxsize=None)(self._task)
         self.def_impl(self._run)
         self.def_abstract_eval(self._abstract_eval)
         batching.primitive_batchers[self] = self._batch
@@ -52,10 +53,7 @@ class Operation(Primitive):
 
     @x64
     def __call__(self, *operands: Any, **params: Any) -> Any:
-        backend = registry.selected_backend()
-        if any(isinstance(x, Tracer) for x in operands):
-            return self.bind(*operands, **params, backend=backend)
-        return self._jitted(**params, backend=backend)(*operands)  # as bind would, in half the time
+        return self._call(operands, {**params, "backend": registry.selected_backend()})
 
     def batch_ranks(self, operands: Sequence[Any]) -> list[int]:
         """How many leading axes of each operand are batch axes."""
@@ -67,6 +65,29 @@ class Operation(Primitive):
         """The bytes of working memory for operands of these types, if the implementation tells."""
         first = next(iter(registry.implementations(self.name, backend, platform)), None)
         return getattr(first, "scratch", lambda *types, **params: None)(*types, **params)
+
+    def varying(self, operands: frozenset[str], **params: Any) -> frozenset[str]:
+        """The axes of a `jax.shard_map` along which the result may differ, given those of the operands."""
+        return operands
+
+    def _call(self, operands: Sequence[Any], params: dict[str, Any]) -> Any:
+        if (mesh := dispatch.mesh_for(operands)) is not None:
+            self._abstract_eval(*map(jax.typeof, operands), **params)  # so that errors show whole shapes
+            ranks = self.batch_ranks(operands)
+            mapped = (rank == max(ranks) > 0 and len(x) > 1 for x, rank in zip(operands, ranks, strict=True))
+            results = mesh.run(self._tasks(tuple(mapped), **params), operands)
+            return results if self.multiple_results else results[0]
+        if any(isinstance(x, Tracer) for x in operands):
+            return self.bind(*operands, **params)
+        return self._jitted(**params)(*operands)  # as bind would, in half the time
+
+    def _task(self, mapped: tuple[bool, ...], **params: Any) -> dispatch.Task:
+        def function(*operands: jax.Array) -> list[jax.Array]:
+            return jax.tree.leaves(self.bind(*operands, **params))
+
+        # Keys and tables of diagonals are the operands with four core axes.
+        lasting = tuple(self.ranks[min(i, len(self.ranks) - 1)] == 4 for i in range(len(mapped)))
+        return dispatch.Task(lambda platform: function, mapped, lasting)
 
     def _jit(self, **params: Any) -> Callable[..., Any]:
         def run(*operands: jax.Array) -> Any:
@@ -94,9 +115,10 @@ class Operation(Primitive):
         except InputError as error:
             given = ", ".join(x.str_short() for x in operands)
             raise InputError(f"{self.name} cannot take ({given}): {error}.") from None
+        varying = self.varying(varying_axes(operands), **params)
         if self.multiple_results:
-            return [ShapedArray(batch + core.shape, core.dtype) for core in cores]
-        return ShapedArray(batch + cores.shape, cores.dtype)
+            return [array_type(batch + core.shape, core.dtype, varying) for core in cores]
+        return array_type(batch + cores.shape, cores.dtype, varying)
 
     @x64
     def _batch(self, operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> Any:
@@ -106,10 +128,9 @@ class Operation(Primitive):
             x if axis is None else jnp.expand_dims(jnp.moveaxis(x, axis, 0), range(1, 1 + max(ranks) - rank))
             for x, axis, rank in zip(operands, axes, ranks, strict=True)
         ]
-        result = self.bind(*aligned, **params)
+        result = self._call(aligned, params)
         return result, [0] * len(result) if self.multiple_results else 0
 
-    @x64
     def _lower(self, platform: str | None, ctx: Any, *values: Any, backend: str | None, **params: Any) -> Any:
         def implementation(*operands: jax.Array) -> Any:
             # The user's strictness settings are for their code; ours broadcasts batch axes on purpose.
@@ -119,7 +140,7 @@ class Operation(Primitive):
                         return result
                 return self.reference(*operands, **params)
 
-        return mlir.lower_fun(implementation, multiple_results=self.multiple_results)(ctx, *values)
+        return lower_as(implementation, self.multiple_results, ctx, *values)
 
 
 def operation(

@@ -17,7 +17,7 @@ from fhejax._jax import JaxprEqn, PyTreeDef, open_jaxpr, x64
 from fhejax.ckks.parameters import Parameters
 from fhejax.ckks.pytree import Pytree
 from fhejax.compiler.compilation import MAIN_KEY, Compilation, compilation_of
-from fhejax.compiler.ir import slots
+from fhejax.compiler.ir import loops, slots
 from fhejax.compiler.specs import Encrypted, Public, by_spec
 from fhejax.compiler.text import arrays, trees
 from fhejax.compiler.text.printer import constant_array, literal_array
@@ -172,14 +172,44 @@ class _Module:
         def use(atom: Any) -> str:
             return self._value(literal_array(atom)) if isinstance(atom, Literal) else names[atom]
 
-        for eqn in jaxpr.eqns:
+        def emit(eqn: JaxprEqn, lines: list[str], marked: str | None = None) -> None:
             statement = describe(eqn)
             blocks = [self._function(block, lines) for block in statement.blocks]
-            expression = self._expression(eqn, statement, list(map(use, eqn.invars)), blocks)
+            if eqn.primitive in loops.MARKERS:
+                expression = self._marker(eqn, statement, marked or use(eqn.invars[0]))
+            else:
+                expression = self._expression(eqn, statement, list(map(use, eqn.invars)), blocks)
             names.update((var, f"v{next(self.serial)}") for var in eqn.outvars)
             targets = ", ".join(names[var] for var in eqn.outvars)
             lines.append(f"{f'[{targets}]' if eqn.primitive.multiple_results else targets} = {expression}")
+
+        def repeat(loop: loops.Loop) -> None:
+            turn, state, block = f"v{next(self.serial)}", f"v{next(self.serial)}", list[str]()
+            first = (
+                f"{e.params['place']}: {use(e.invars[0])}" for e in loop.block if e.primitive in loops.CARRIES
+            )
+            lines.extend([f"{state} = {{{', '.join(first)}}}", f"for {turn} in range({loop.count}):"])
+            for eqn in loop.block:
+                carried = f"{state}[{eqn.params['place']}]" if eqn.primitive in loops.CARRIES else None
+                emit(eqn, block, f"np.int32({turn})" if eqn.primitive is loops.turn_p else carried)
+            block.append(f"{state} = {{{', '.join(f'{at}: {use(var)}' for at, var in loop.nexts.items())}}}")
+            lines.extend(f"    {line}" for line in block)
+            for eqn in loop.lasts:
+                emit(eqn, lines, f"{state}[{eqn.params['place']}]")
+
+        for step in loops.nest(jaxpr.eqns):
+            if isinstance(step, loops.Loop):
+                repeat(step)
+            else:
+                emit(step, lines)
         return list(map(use, jaxpr.outvars))
+
+    def _marker(self, eqn: JaxprEqn, statement: Statement, value: str) -> str:
+        """A loop's marker passes its value on. In the slots dialect it also sets the period and the dtype."""
+        if eqn.primitive not in slots.DIALECT:
+            return value
+        period, dtype = (self._value(statement.params[name]) for name in ("period", "dtype"))
+        return f"slots.tile({value}, {period}) + np.zeros(1, {dtype})"
 
     def _function(self, block: Any, lines: list[str]) -> str:
         name, inner = f"block{next(self.serial)}", []  # type: ignore[var-annotated]

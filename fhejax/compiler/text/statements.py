@@ -45,6 +45,13 @@ _OWN: dict[str, tuple[int | None, str]] = {
     "slots_fold": (1, "width period"),
     "slots_linear": (2, "offsets plan"),
     "slots_unknown": (None, "name reason period"),
+    "loop_turn": (0, "loop count"),
+    "loop_carry": (1, "loop place range"),
+    "loop_next": (1, "loop place"),
+    "loop_last": (None, "loop place count gains"),
+    "slots_loop_carry": (1, "loop place range period dtype"),
+    "slots_loop_next": (1, "loop place period dtype"),
+    "slots_loop_last": (None, "loop place count gains period dtype"),
 }
 
 
@@ -87,8 +94,8 @@ def schema(primitive: Primitive) -> tuple[int | None, list[str], str] | None:
         return None
     operands, listed = _OWN[primitive.name]
     if primitive in slots.DIALECT:
-        return operands, [*listed.split(), "level", "scale"], "level scale plan"
-    return operands, listed.split(), ""
+        return operands, [*listed.split(), "level", "scale"], "level scale plan range gains"
+    return operands, listed.split(), "range gains"
 
 
 def array_type(aval: Any) -> jax.ShapeDtypeStruct:
