@@ -7,7 +7,7 @@ import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,8 @@ from fhejax.compiler.linking.link import Link, require_executable
 from fhejax.compiler.linking.routes import Routes, find_routes
 from fhejax.compiler.passes.select_kernels import Backend, choices
 from fhejax.compiler.specs import Encrypted, Public, by_spec
-from fhejax.errors import InputError
+from fhejax.errors import Error, InputError
+from fhejax.frontend.advice import Advised
 from fhejax.frontend.arguments import Identities, admit, rename
 from fhejax.frontend.arrays import wrap
 from fhejax.frontend.interface import Interface, public_spec
@@ -80,13 +81,17 @@ class _Fixed(NamedTuple):
 
 
 @jax.tree_util.register_pytree_node_class
-class Program:
+class Program(Advised):
     """A function compiled for one type of arguments: callable, thread-safe, and a pytree of its materials.
 
     Its weights are encoded at the first call. It never compiles for other ciphertexts: it drops surplus levels,
     and refuses any other mismatch. Leading ciphertext axes are a batch.
     """
 
+    _advice: ClassVar = {
+        "inputs keys outputs params": "It is in program.interface.",
+        "save": "Use fhe.save(program, path).",
+    }
     _remembered: _Fixed | None = None
 
     def __init__(self, compilation: Compilation) -> None:
@@ -264,6 +269,12 @@ class Program:
     def __repr__(self) -> str:
         params = self.compilation.params
         return f"Program({self.signature}, {params.name if params else 'no parameters'})"
+
+    def _repr_html_(self) -> str | None:
+        try:
+            return self.summary()._repr_html_()
+        except Error:  # its passes have not all run
+            return None
 
     def _copy(self, static: _Static) -> "Program":
         return self.tree_unflatten(static, (self._values, self._keys, self._bound))

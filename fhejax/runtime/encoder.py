@@ -21,6 +21,7 @@ from fhejax.errors import InputError
 from fhejax.frontend.arrays import Packed
 from fhejax.frontend.client import Client, PublicKey
 from fhejax.frontend.interface import Interface
+from fhejax.frontend.jit import Function
 from fhejax.frontend.program import Program
 from fhejax.frontend.release import Release
 from fhejax.runtime import programs
@@ -67,6 +68,8 @@ class Encoder(Writer):
         if isinstance(x, Program):
             programs.require_portable(x, whole=self._materials is None)
             return self.call("Program", x.compilation, bindings=x.bindings, backend=dict(x.backend))
+        if isinstance(x, Function):
+            raise InputError("a function is not saved, its program is: save f.compile(...).")
         if isinstance(x, Compilation):
             return self._compilation(x)
         if isinstance(x, KeyNeeds | Interface | Release):

@@ -110,6 +110,7 @@ def test_a_missing_file_is_both_our_error_and_pythons(tmp_path):
         (lambda: save("x.fhe", PARAMS), "object comes first"),
         (lambda: loads(dumps(1), expect="Program"), "takes a class"),
         (lambda: loads(dumps(1), max_bytes="1G"), "number of bytes"),
+        (lambda: dumps(fhe.jit(abs)), r"save f\.compile"),
         (lambda: dumps(1, materials="weights"), "list of names"),
     ],
 )
