@@ -1,0 +1,107 @@
+"""The values that a program has both before and after its functions are fitted, and how far they differ."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fhejax._jax import Jaxpr, JaxprEqn, Var, is_traced, open_jaxpr, x64
+from fhejax.compiler.approximation.tracking import _in_double, _widened
+from fhejax.compiler.approximation.views import Value
+from fhejax.compiler.compilation import Compilation
+from fhejax.compiler.ir import loops
+from fhejax.compiler.ir.concrete import compute
+from fhejax.compiler.ir.evaluate import as_list, evaluate, read
+from fhejax.compiler.ir.primitives import argument_p, material_p
+
+
+@dataclasses.dataclass(eq=False)
+class Twins:
+    """Filled while the pass "approximate" traces. It only keeps what the pass has made anyway.
+
+    `shifts` are the maxima that softmaxes subtract. The fitted program may subtract something else.
+    """
+
+    exact: Compilation
+    shifts: Collection[Var]
+
+    def collect(self, values: Mapping[Var, Value]) -> list[Any]:
+        """Further results for the trace to return: the new value of each old variable that has one."""
+        found = {var: v.tracked for var, v in values.items() if v.tracked is not None}
+        self._constants = {var: found[var].known for var in self.shifts if var in found}
+        traced = {var: v.x for var, v in found.items() if v.is_encrypted and is_traced(v.x)}
+        self._variables = list(traced)
+        return list(traced.values())
+
+    def detach(self, jaxpr: Jaxpr, materials: Mapping[str, Any]) -> Jaxpr:
+        """The traced program without those results."""
+        count = len(self.exact.jaxpr.outvars)
+        self._fitted, self._materials = jaxpr, materials
+        self._twins = dict(zip(self._variables, jaxpr.outvars[count:], strict=True))
+        return jaxpr.replace(outvars=jaxpr.outvars[:count])
+
+    @x64
+    def errors(self, arguments: Sequence[np.ndarray]) -> tuple[dict[Var, list[float]], list[Any]]:
+        """For the exact variables, each turn's worst error as a share of the largest entry. Then the exact results."""
+        fitted: dict[Var, list[Any]] = {var: [] for var in self._twins.values()}
+        errors: dict[Var, list[float]] = collections.defaultdict(list)
+
+        def keep(var: Var, value: Any) -> Any:
+            fitted.get(var, []).append(value)
+            return value
+
+        def compare(var: Var, value: Any) -> Any:
+            if self._constants.get(var) is not None:
+                return self._constants[var]
+            if not (turns := fitted.get(self._twins.get(var))):
+                return value
+            twin = turns[min(len(errors[var]), len(turns) - 1)]
+            value = twin if var in self.shifts else value
+            errors[var].append(share(np.abs(twin - np.asarray(value, twin.dtype)), value))
+            return value
+
+        with np.errstate(all="ignore"):
+            _run_in_double(self._fitted, self._materials, arguments, keep)
+            return errors, _run_in_double(self.exact.jaxpr, self.exact.materials, arguments, compare)
+
+
+def share(errors: Any, values: Any) -> float:
+    """The worst error over the largest value, or over 1 if all are zero. What is not finite counts as infinite."""
+    found = np.max(errors, initial=0) / (np.max(np.abs(values), initial=0) or 1)
+    return float(found) if np.isfinite(found) else np.inf
+
+
+def _run_in_double(
+    jaxpr: Jaxpr, materials: Mapping[str, Any], arguments: Sequence[Any], watch: Callable[[Var, Any], Any]
+) -> list[Any]:
+    def wide(x: Any) -> Any:
+        return np.asarray(x, _widened(x.dtype)) if isinstance(x.dtype, np.dtype) else x
+
+    def value(eqn: JaxprEqn, *operands: Any) -> Any:
+        if eqn.primitive is material_p:
+            return materials[eqn.params["name"]]
+        if eqn.primitive is argument_p:
+            return np.asarray(arguments[eqn.params["index"]], _widened(eqn.params["dtype"]))
+        if eqn.primitive in loops.MARKERS:
+            return operands[0]
+        if eqn.primitive.name == "jit":
+            inner, constants = open_jaxpr(eqn.params["jaxpr"])
+            return evaluate(inner, value, [*constants, *operands])
+        if any(
+            hasattr(getattr(p, "jaxpr", p), "eqns") for p in eqn.params.values()
+        ):  # typed as it was traced
+            given = zip(operands, eqn.invars, strict=True)
+            return compute(eqn, *(x.astype(atom.aval.dtype) for x, atom in given))
+        return compute(_in_double(eqn), *map(wide, operands))
+
+    def visit(eqn: JaxprEqn, *operands: Any) -> Any:
+        results = [
+            watch(var, x) for var, x in zip(eqn.outvars, as_list(eqn, value(eqn, *operands)), strict=True)
+        ]
+        return results if eqn.primitive.multiple_results else results[0]
+
+    values: dict[Var, Any] = {}
+    loops.run_repeating(jaxpr.eqns, visit, values, jaxpr.outvars)
+    return [read(values, atom) for atom in jaxpr.outvars]

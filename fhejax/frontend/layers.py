@@ -1,0 +1,87 @@
+"""Which part of the user's code each equation works for, and tables of such parts."""
+
+import functools
+import html
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fhejax._jax import JaxprEqn, Var, is_traced
+from fhejax.compiler.ir import marks, slots
+from fhejax.compiler.ir.evaluate import variables
+from fhejax.compiler.ir.source import where
+from fhejax.errors import UnsupportedError
+
+# These finish their operand, though a pass places them only where a later step reads it.
+FINISHING = (slots.relinearize_p, slots.rescale_p, slots.within_p)
+
+_UNKNOWN = where(None)
+_WIDEST = 60
+
+
+class Place(NamedTuple):
+    """`layer` joins the scopes with "/", and `line` is such as "model.py:14, in `h = h * h`". Either may be empty."""
+
+    layer: str = ""
+    line: str = ""
+
+
+class Places:
+    """Finds places, and reads each traceback once."""
+
+    def __init__(self) -> None:
+        self._lines: dict[Any, str] = {}
+
+    def __call__(self, eqn: JaxprEqn) -> Place:
+        source = eqn.source_info
+        if source.traceback not in self._lines:
+            self._lines[source.traceback] = where(source).replace(_UNKNOWN, "")
+        return Place("/".join(marks.scopes(source)), self._lines[source.traceback])
+
+    def of_schedule(self, eqns: Sequence[JaxprEqn]) -> list[Place]:
+        """The place of each slots equation. One that has none, or only finishes a value, has its operand's."""
+        known: dict[Var, Place] = {}
+        for eqn in eqns:
+            inherited = next((known[var] for var in variables(eqn.invars[:1])), Place())
+            own = Place() if eqn.primitive in FINISHING else self(eqn)
+            known.update(dict.fromkeys(eqn.outvars, own if any(own) else inherited))
+        return [known[eqn.outvars[0]] if eqn.outvars else Place() for eqn in eqns]
+
+
+def require_concrete(values: Any, user: str) -> None:
+    """Refuse to look at values that are being traced."""
+    if is_traced(values):
+        raise UnsupportedError(
+            f"{user} looks at each value in turn, on one device. Call it outside jit and vmap, with no mesh."
+        )
+
+
+def show_seconds(seconds: float) -> str:
+    """Such as "1.5 ms"."""
+    factor, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "us")
+    return f"{seconds * factor:.3g} {unit}"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], texts: int) -> list[str]:
+    """Aligned lines, with text in the first `texts` columns and numbers in the rest. Empty columns are left out."""
+    shorten = functools.partial(_shorten, _WIDEST)
+    columns = [(i, [name, *(shorten(row[i]) for row in rows)]) for i, name in enumerate(header)]
+    padded = [
+        [(str.ljust if i < texts else str.rjust)(cell, max(map(len, cells))) for cell in cells]
+        for i, cells in columns
+        if any(cells[1:])
+    ]
+    return ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
+
+
+def _shorten(width: int, text: str) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+class Tabulated:
+    """Shows as its text at a prompt and in a notebook."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return f'<pre class="tex2jax_ignore mathjax_ignore">{html.escape(str(self))}</pre>'
