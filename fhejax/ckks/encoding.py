@@ -58,7 +58,10 @@ def encode(
     if array.ndim == 0:
         array = xp.broadcast_to(array, (slots,))
     if not 0 < array.shape[-1] <= slots:
-        raise InputError(f"{params.name} has {slots} slots, and the last axis has {array.shape[-1]} values.")
+        raise InputError(
+            f"{params.name} has {slots} slots, and the last axis has {array.shape[-1]} values. Pass 1 to {slots} a "
+            "row, or use client.encrypt, which takes any size."
+        )
     if array.shape[-1] < slots:
         array = xp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, slots - array.shape[-1])])
     return _encode(array, params, level, scale, basis, domain, rounding)

@@ -14,7 +14,7 @@ from fhejax.ckks.values import same_scale, show_scale
 from fhejax.compiler.analysis.bounds import bounds
 from fhejax.compiler.approximation.rules import APPROXIMATED
 from fhejax.compiler.compilation import Compilation, compilation_of
-from fhejax.compiler.ir import slots
+from fhejax.compiler.ir import loops, slots
 from fhejax.compiler.ir.evaluate import rebind, variables
 from fhejax.compiler.ir.keys import key_needs
 from fhejax.compiler.ir.primitives import (
@@ -74,7 +74,7 @@ def check_structure(compilation: Compilation) -> list[str]:
         found.append("a result is not defined")
     if len(jaxpr.outvars) != (wanted := sum(map(leaf_count, compilation.outputs))):
         found.append(f"the jaxpr has {len(jaxpr.outvars)} results, and the output specs call for {wanted}")
-    return found or _misfit_results(compilation)
+    return found or loops.malformed(jaxpr.eqns, jaxpr.outvars) or _misfit_results(compilation)
 
 
 def _misfit_results(compilation: Compilation) -> list[str]:
@@ -118,7 +118,7 @@ def on_encrypted_arrays(compilation: Compilation) -> list[JaxprEqn]:
             compilation.inputs[eqn.params["index"]], Encrypted
         )
         source = eqn.primitive is from_ciphertext_p or (source and eqn.params["dtype"] != np.uint64)
-        if source or not encrypted.isdisjoint(variables(eqn.invars)):
+        if source or loops.carries_array(eqn) or not encrypted.isdisjoint(variables(eqn.invars)):
             found.append(eqn)
             encrypted.update(() if eqn.primitive is to_ciphertext_p else eqn.outvars)
     return found
@@ -243,6 +243,9 @@ def _recompute(
         if size is None or size > eqn.params["bound"] * 1.001:
             problems.append(f"takes values up to {eqn.params['bound']:g}, and its operand has no such bound")
         level, scale = params.depth, params.scales[-1]
+    elif primitive in loops.MARKERS:
+        problems += [f"has an operand that is not at level {loops.LEVEL}"] * (level != loops.LEVEL)
+        problems += ["has an operand that is not rescaled"] * (not same_scale(scale, params.scales[level]))
     elif primitive in (slots.output_p, slots.export_p):
         scale = params.scales[level]
     if level != eqn.params["level"] or not same_scale(scale, eqn.params["scale"]):

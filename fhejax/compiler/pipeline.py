@@ -20,6 +20,7 @@ from fhejax.compiler.passes.fuse import fuse
 from fhejax.compiler.passes.hoist import hoist
 from fhejax.compiler.passes.inline import inline
 from fhejax.compiler.passes.levels import levels
+from fhejax.compiler.passes.loops import loops
 from fhejax.compiler.passes.lower import lower
 from fhejax.compiler.passes.ntt_forms import ntt_forms
 from fhejax.compiler.passes.pack import Pack
@@ -160,7 +161,7 @@ def _run(name: str, step: Pass, before: Compilation) -> Compilation:
 
 def default_pipeline() -> Pipeline:
     """The passes that `fhe.jit` runs unless it is given others."""
-    array = [inline, fold, dead_code, approximate, polynomials]
+    array = [inline, fold, dead_code, loops, approximate, polynomials]
     schedule = [Pack(), bootstraps, Relinearize(), Rescale(), cse]
     slots = [*schedule, ranges, parameters, levels, Bsgs(), scales, precision]
     residues = [lower, ("cse_residues", cse), ntt_forms, hoist, fuse, ToRing(()), SelectKernels()]

@@ -8,7 +8,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, Literal, ParamSpec, TypeVar, overload
+from typing import Any, ClassVar, Generic, Literal, ParamSpec, TypeVar, overload
 
 import jax
 import numpy as np
@@ -25,6 +25,7 @@ from fhejax.compiler.pipeline import Pipeline, default_pipeline, remaining
 from fhejax.compiler.search import run_cheapest
 from fhejax.compiler.specs import Public
 from fhejax.errors import InputError, ParameterError
+from fhejax.frontend.advice import Advised
 from fhejax.frontend.calls import Call, Caller
 from fhejax.frontend.interface import Interface, fit_call, require_keys
 from fhejax.frontend.program import Program
@@ -51,11 +52,15 @@ class _Settings:
         return program if self.backend is None else program.with_backend(self.backend)
 
 
-class Function(Generic[P, R]):
+class Function(Advised, Generic[P, R]):
     """What `fhe.jit` returns. A call compiles for its arguments' types, unless a program already takes them.
 
     `reference` is the undecorated function. It also serves a call in which nothing is encrypted.
     """
+
+    _advice: ClassVar = {
+        "counts estimated_error interface lower simulate summary": "Compile it first: program = f.compile(specs)."
+    }
 
     def __init__(
         self, reference: Callable[P, R], settings: _Settings, cache: Specializations | None = None

@@ -153,6 +153,8 @@ def _argument(index: int, spec: Any, labels: Mapping[str, str]) -> Any:
 
 def _results(result: Any, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], Any]:
     """The flat arrays, a spec for each result, and the results' tree. One shaped like a packed tree stays packed."""
+    if result is None:
+        raise InputError("this function returns None, so there is nothing to compute. Return its result.")
     packed = [
         s.structure for s in inputs if getattr(s, "structure", None) and s.structure.treedef.num_nodes > 1
     ]
@@ -192,12 +194,12 @@ def _results(result: Any, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], 
 def _explained(error: Exception, placeholders: Mapping[str, str], specs: Sequence[Any]) -> Exception | None:
     """Our own error for one that JAX or Flax raises while tracing, where we know the cure."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_library(frame.filename)]
-    line = (
-        f"\n  It happens at {frames[-1].filename.rpartition('/')[2]}:{frames[-1].lineno}, in `{frames[-1].line}`."
-        if frames
-        else ""
-    )
-    if isinstance(error, jax.errors.TracerArrayConversionError):
+    line = ""
+    if frames:
+        text = f", in `{frames[-1].line}`" if frames[-1].line else ""
+        line = f"\n  It happens at {frames[-1].filename.rpartition('/')[2]}:{frames[-1].lineno}{text}."
+    all_clear = bool(specs) and all(isinstance(spec, Public) for spec in specs)
+    if isinstance(error, jax.errors.TracerArrayConversionError) and not all_clear:
         return UnsupportedError(
             f"NumPy cannot read an argument of a compiled function. Use jax.numpy there.{line}"
         )
@@ -209,8 +211,8 @@ def _explained(error: Exception, placeholders: Mapping[str, str], specs: Sequenc
     ):
         return UnsupportedError(
             "this code needs the value of an argument while it is compiled. An encrypted value can never steer a "
-            "branch, a loop or an index, since the server cannot read it. For a clear one, use jnp.where or "
-            f"lax.cond, or list it in static_argnames.{line}"
+            "branch, a loop or an index, or become a Python number, since the server cannot read it. Use jnp.where "
+            f"and other jax.numpy functions. A clear one may also go to lax.cond, or in static_argnames.{line}"
         )
     if type(error).__name__ in ("TraceContextError", "ModifyScopeVariableError", "InvalidRngError"):
         return InputError(
@@ -222,11 +224,7 @@ def _explained(error: Exception, placeholders: Mapping[str, str], specs: Sequenc
             "this function closes over keys or a ciphertext, which would tie the program to one client.\n"
             f"  Pass ciphertexts as arguments, and declare a `keys` argument.{line}"
         )
-    if (
-        isinstance(error, TypeError | ValueError)
-        and specs
-        and all(isinstance(spec, Public) for spec in specs)
-    ):
+    if isinstance(error, TypeError | ValueError) and all_clear:
         return InputError(
             f"{error}{line}\n  Nothing here is encrypted: an array or a tuple stands for a clear argument. Describe "
             "an encrypted one as fhe.Encrypted(shape, range=(low, high))."

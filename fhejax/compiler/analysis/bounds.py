@@ -8,9 +8,9 @@ import numpy as np
 
 from fhejax._jax import Jaxpr, JaxprEqn, Var
 from fhejax.compiler.analysis.intervals import Ball, through_clear, through_slots
-from fhejax.compiler.analysis.simulate import run_clear
+from fhejax.compiler.analysis.simulate import calibration, run_clear
 from fhejax.compiler.compilation import Compilation
-from fhejax.compiler.ir import hints, slots
+from fhejax.compiler.ir import hints, loops, slots
 from fhejax.compiler.ir.evaluate import evaluate
 from fhejax.compiler.ir.primitives import argument_p, material_p
 from fhejax.compiler.specs import Encrypted, Public
@@ -33,12 +33,13 @@ class Bounds:
         self._materials = compilation.materials
         self.interior = interior(compilation.jaxpr)
         self._shifted = _shifted_into_fits(compilation.jaxpr)
-        for sample in self.options.samples:
+        for sample, moment in calibration(compilation):
             run_clear(
                 compilation,
                 sample,
                 lambda eqn, value: self._observe(eqn.outvars[0], value),
                 lambda eqn, value: self._observe(eqn.invars[1], value),
+                moment,
             )
         with np.errstate(all="ignore"):
             evaluate(compilation.jaxpr, self._visit)
@@ -68,6 +69,8 @@ class Bounds:
             results = [None if array is None else Ball.point(array)]
         elif eqn.primitive is argument_p:
             results = [declared(self.inputs[eqn.params["index"]])]
+        elif eqn.primitive in loops.MARKERS:
+            results = [carried(eqn) if eqn.primitive in (loops.turn_p, loops.carry_p) else balls[0]]
         else:
             results = through_clear(eqn, *balls)
         return results if eqn.primitive.multiple_results else results[0]
@@ -91,6 +94,10 @@ class Bounds:
                     spec.layout.pack(np.ones(spec.size))[eqn.params["block"]], radius, ball.magnitude
                 )
             return Ball(centre, radius)
+        if eqn.primitive is slots.carry_p:
+            return carried(eqn)
+        if eqn.primitive is slots.last_p:
+            return operands[0]
         if eqn.primitive is slots.times_p and eqn.params["factor"] == 0:
             return Ball.point(np.zeros(eqn.outvars[0].aval.shape))
         if eqn.primitive is slots.within_p and operands[1] is not None:
@@ -118,7 +125,12 @@ def interior(jaxpr: Jaxpr) -> set[Var]:
     for eqn in (eqn for eqn in jaxpr.eqns if eqn.primitive in slots.DIALECT):
         kind = eqn.params["kind"] if eqn.primitive is slots.within_p else None
         operands = slots.ciphertexts(eqn.primitive, eqn.invars)
-        if kind == hints.START or (kind != hints.RESULT and operands and inside.issuperset(operands)):
+        if kind == hints.START or (
+            kind != hints.RESULT
+            and operands
+            and inside.issuperset(operands)
+            and eqn.primitive not in loops.MARKERS
+        ):
             inside.add(eqn.outvars[0])
     return inside
 
@@ -143,6 +155,20 @@ def declared(spec: Any) -> Ball | None:
         return None
     ball = Ball.between(*spec.bounds())
     return Ball(ball.centre * (1 + 1j), ball.radius * math.sqrt(2)) if spec.is_complex else ball
+
+
+def carried(eqn: JaxprEqn) -> Ball | None:
+    """The ball of a loop's turn, or of a carry in every turn. In slots it holds the zeros of the spare ones too."""
+    aval = eqn.outvars[0].aval
+    if eqn.primitive is loops.turn_p:
+        return Ball.between(0, eqn.params["count"] - 1)
+    if eqn.params["range"] is None:
+        return None
+    low, high = eqn.params["range"]
+    if aval.dtype.kind == "c":
+        return Ball(np.zeros(aval.shape, complex), np.full(aval.shape, max(-low, high)))
+    low, high = (min(low, 0), max(high, 0)) if eqn.primitive is slots.carry_p else (low, high)
+    return Ball.between(np.full(aval.shape, low), np.full(aval.shape, high))
 
 
 _known: weakref.WeakKeyDictionary[Any, Bounds] = weakref.WeakKeyDictionary()

@@ -7,7 +7,7 @@ from fhejax.ckks.chain import FAST_BITS
 from fhejax.ckks.needs import FROM_SPARSE, TO_SPARSE
 from fhejax.ckks.parameters import Parameters
 from fhejax.compiler.compilation import Compilation
-from fhejax.compiler.ir import slots
+from fhejax.compiler.ir import loops, slots
 from fhejax.compiler.ir.evaluate import variables
 from fhejax.compiler.ir.primitives import key_p
 from fhejax.compiler.ir.state import states
@@ -23,9 +23,9 @@ def counts(compilation: Compilation) -> dict[str, int]:
     total = dict.fromkeys(COUNTED, 0) | compilation.workspace.get("lowered_counts", {})
     eqns = compilation.jaxpr.eqns
     kinds = {eqn.outvars[0]: eqn.params["kind"] for eqn in eqns if eqn.primitive is key_p}
-    for eqn in eqns:
+    for eqn, times in zip(eqns, loops.repetitions(eqns), strict=True):
         for name, count in operations(eqn, kinds).items():
-            total[name] += count
+            total[name] += count * times
     return total
 
 
@@ -63,13 +63,12 @@ def cost(compilation: Compilation, params: Parameters, top: int) -> float:
     """The estimated work of a slots program whose inputs are at level `top`, in butterflies."""
     total = 0.0
     known = states(compilation)
-    for eqn in compilation.jaxpr.eqns:
-        if eqn.primitive not in slots.DIALECT or eqn.primitive is slots.within_p:
+    for eqn, times in zip(compilation.jaxpr.eqns, loops.repetitions(compilation.jaxpr.eqns), strict=True):
+        if eqn.primitive not in slots.DIALECT or eqn.primitive in (slots.within_p, *loops.MARKERS):
             continue
         gadget = params.gadget(top + known[eqn.outvars[0]].level)
         transforms = eqn.primitive in (slots.rescale_p, slots.adjust_p, slots.input_p, slots.output_p)
-        total += switches(eqn) * 1.4 * (len(gadget.digits) + 2) * len(gadget.qp) + (
-            0.3 + 2 * transforms
-        ) * len(gadget.q)
+        switching = switches(eqn) * 1.4 * (len(gadget.digits) + 2) * len(gadget.qp)
+        total += times * (switching + (0.3 + 2 * transforms) * len(gadget.q))
     slow = max(params.gadget(top).qp.primes) >= 1 << FAST_BITS
     return total * params.n * math.log2(params.n) * (_INTEGER_KERNELS if slow else 1)

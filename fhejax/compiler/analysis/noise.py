@@ -17,9 +17,9 @@ from fhejax._jax import JaxprEqn, Var
 from fhejax.circuits.bootstrapping import bootstrap_error
 from fhejax.ckks.parameters import Parameters
 from fhejax.compiler.analysis.bounds import bounds
-from fhejax.compiler.analysis.simulate import run_clear
+from fhejax.compiler.analysis.simulate import calibration, run_clear
 from fhejax.compiler.compilation import Compilation
-from fhejax.compiler.ir import hints, slots
+from fhejax.compiler.ir import hints, loops, slots
 from fhejax.compiler.ir.concrete import compute
 from fhejax.compiler.ir.evaluate import evaluate, variables
 from fhejax.compiler.ir.state import states
@@ -96,11 +96,14 @@ class _Walk:
         self.bounds, self.states = bounds(compilation), states(compilation)
         self.random = np.random.default_rng(0)
         self.errors: list[float] = []
+        self.entering: dict[
+            tuple[int, int], float
+        ] = {}  # the worst that reaches each carried array in one turn
         self.sampled: dict[Var, Any] = {}
         eqns = [eqn for eqn in compilation.jaxpr.eqns if eqn.primitive in slots.DIALECT]
         period = max((eqn.outvars[0].aval.size for eqn in eqns), default=1)
-        samples = compilation.options.samples
-        samples = samples[:: -(-len(samples) // (16 if period <= 4096 else 4))] if samples else ()
+        samples = calibration(compilation)
+        samples = samples[:: -(-len(samples) // (16 if period <= 4096 else 4))] if samples else []
         self.margin = compilation.options.margin if samples else 1.0
         self.shape = (len(samples) or 3, 2 if period > 4096 else 4 if samples or period > 256 else 16)
         products = (slots.multiply_p, slots.multiply_plain_p, slots.linear_p)
@@ -116,8 +119,8 @@ class _Walk:
             if (var := eqn.invars[1]) in self.bounds.calibrated and last_user[var] is eqn:
                 self.sampled.setdefault(var, []).append(value)
 
-        for sample in samples:
-            run_clear(compilation, sample, watch, watch_operand)
+        for sample, moment in samples:
+            run_clear(compilation, sample, watch, watch_operand, moment)
 
     def visit(self, eqn: JaxprEqn, *errors: Any) -> Any:
         """The errors `[scenes, draws, period]` of the equation's result."""
@@ -133,6 +136,8 @@ class _Walk:
             self.sampled[var] = self._inside_fit(eqn)
         if primitive is slots.within_p:
             return slots.tile(errors[0], var.aval.size)
+        if primitive in loops.MARKERS:
+            return self._marker(eqn, errors[0])
         if primitive is slots.output_p:
             return self._finish(eqn, errors)
         if primitive is slots.input_p:
@@ -157,6 +162,17 @@ class _Walk:
                 self.sizes.rescale * (not eqn.params["pending"]) + self.bounds.balls[var].magnitude / 2
             ) / scale
         return compute(eqn, *errors) + self._fresh(var, size) if size else compute(eqn, *errors)
+
+    def _marker(self, eqn: JaxprEqn, error: np.ndarray) -> np.ndarray:
+        """A block starts with no error. The loop's gains then sum up those of all its turns."""
+        var, loop = eqn.outvars[0], eqn.params["loop"]
+        if eqn.primitive is slots.last_p:
+            if (gains := eqn.params["gains"]) is None:
+                raise _Unbounded
+            return self._fresh(var, sum(gain * self.entering[loop, k] for k, gain in enumerate(gains)))
+        name, size = (loop, eqn.params["place"][0]), math.sqrt(np.max(np.mean(np.abs(error) ** 2, axis=1)))
+        self.entering[name] = max(self.entering.get(name, 0), math.inf if math.isnan(size) else size)
+        return slots.tile(error, var.aval.size) if eqn.primitive is slots.next_p else self._fresh(var, 0)
 
     def _inside_fit(self, eqn: JaxprEqn) -> np.ndarray:
         """A value's scenes when the fit's input is at either end of its interval, and at its steepest point.

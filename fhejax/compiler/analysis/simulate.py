@@ -1,22 +1,48 @@
 """Running a program in the clear."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fhejax._jax import JaxprEqn
+from fhejax._jax import JaxprEqn, Var
 from fhejax.compiler.compilation import Compilation
-from fhejax.compiler.ir import hints, slots
+from fhejax.compiler.ir import hints, loops, slots
 from fhejax.compiler.ir.concrete import compute
-from fhejax.compiler.ir.evaluate import evaluate
+from fhejax.compiler.ir.evaluate import read, run
 from fhejax.compiler.ir.primitives import PRIMITIVES, argument_p, material_p
 from fhejax.compiler.ir.source import where
-from fhejax.compiler.specs import Encrypted, Public
+from fhejax.compiler.specs import Encrypted, Layout, Public
 from fhejax.errors import RangeError, UnsupportedError
 from fhejax.ring.primitive import Operation
 
 Watch = Callable[[JaxprEqn, Any], None]
+
+
+class Moment(NamedTuple):
+    """A sample at one turn of each loop. The arrays are by loop and place."""
+
+    turns: dict[int, int]
+    carries: dict[tuple[int, int], np.ndarray]
+    lasts: dict[tuple[int, int], np.ndarray]
+
+    def value(self, eqn: JaxprEqn, operands: Sequence[Any]) -> Any:
+        """That of a marker."""
+        if eqn.primitive is loops.turn_p:
+            return np.int32(self.turns[eqn.params["loop"]])
+        if eqn.primitive in loops.NEXTS:
+            return operands[0]
+        place, block = eqn.params["place"]
+        array = (self.carries if eqn.primitive in loops.CARRIES else self.lasts)[eqn.params["loop"], place]
+        if eqn.primitive not in slots.DIALECT:
+            return array
+        return Layout(eqn.params["period"]).pack(array.ravel())[block].astype(eqn.params["dtype"])
+
+
+def calibration(compilation: Compilation) -> list[tuple[Sequence[np.ndarray], Moment | None]]:
+    """Each sample, with its moment if the program has loops."""
+    samples = compilation.options.samples
+    return list(zip(samples, compilation.workspace.get("moments") or [None] * len(samples), strict=False))
 
 
 def has_clear_meaning(compilation: Compilation) -> bool:
@@ -34,21 +60,27 @@ def is_clear(eqn: JaxprEqn) -> bool:
     return not isinstance(eqn.primitive, Operation)
 
 
-def run_clear(
-    compilation: Compilation,
-    arguments: Sequence[np.ndarray],
-    watch: Watch | None = None,
-    watch_operand: Watch | None = None,
-) -> list[Any]:
-    """The flat results of a program in the array or slots dialect.
-
-    `watch` sees each slots equation's value, and `watch_operand` its clear operand.
-    """
+def require_clear_meaning(compilation: Compilation) -> None:
+    """Refuse a program that has none."""
     if not has_clear_meaning(compilation):
         raise UnsupportedError(
             "this program cannot be simulated: it works on residues or holds an unknown operation, which have no "
             "meaning in the clear. Run it encrypted, on a small ring with insecure=True."
         )
+
+
+def run_clear(
+    compilation: Compilation,
+    arguments: Sequence[np.ndarray],
+    watch: Watch | None = None,
+    watch_operand: Watch | None = None,
+    moment: Moment | None = None,
+) -> list[Any]:
+    """The flat results of a program in the array or slots dialect. At a `moment`, each block runs only that turn.
+
+    `watch` sees each slots equation's value, and `watch_operand` its clear operand.
+    """
+    require_clear_meaning(compilation)
 
     def visit(eqn: JaxprEqn, *operands: Any) -> Any:
         if eqn.primitive is material_p:
@@ -61,6 +93,9 @@ def run_clear(
             index = eqn.params["index"]
             blocks = compilation.inputs[index].layout.pack(np.ravel(arguments[index]))
             result = blocks[eqn.params["block"]].astype(eqn.params["dtype"])
+        elif eqn.primitive in loops.MARKERS:
+            result = operands[0] if moment is None else moment.value(eqn, operands)
+            result = compute(eqn, result) if eqn.primitive in slots.DIALECT else result
         else:
             result = compute(eqn, *operands)
         if watch is not None and eqn.primitive in slots.DIALECT:
@@ -69,7 +104,11 @@ def run_clear(
             watch_operand(eqn, operands[1])
         return result
 
-    return evaluate(compilation.jaxpr, visit)
+    values: dict[Var, Any] = {}
+    (loops.run_repeating if moment is None else run)(
+        compilation.jaxpr.eqns, visit, values, compilation.jaxpr.outvars
+    )
+    return [read(values, atom) for atom in compilation.jaxpr.outvars]
 
 
 def simulate(compilation: Compilation, arguments: Sequence[np.ndarray]) -> list[Any]:

@@ -99,6 +99,11 @@ class Loop:
         }
 
 
+def carries_array(eqn: JaxprEqn) -> bool:
+    """Whether this is a marker in the array dialect. What it gives is encrypted, even if its operand is clear."""
+    return eqn.primitive in (carry_p, next_p, last_p) and eqn.outvars[0].aval.dtype != np.uint64
+
+
 def has_loops(eqns: Iterable[JaxprEqn]) -> bool:
     """Whether any block is repeated."""
     return any(eqn.primitive in LASTS for eqn in eqns)

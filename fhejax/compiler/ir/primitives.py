@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 from fhejax.errors import UnsupportedError
 
@@ -80,6 +80,10 @@ def _roll(x: Any, *, shifts: tuple[int, ...]) -> Any:
 # roll[shifts](array): jnp.roll along every axis, which JAX spells as slices and a concatenation.
 roll_p = define("roll", lambda x, *, shifts: x, _roll)
 _runs_as(roll_p, _roll)
+ad.primitive_jvps[roll_p] = lambda xs, dxs, **params: (
+    roll_p.bind(*xs, **params),
+    roll_p.bind(*dxs, **params),
+)
 
 
 def _sparse_map(x: Any, rows: Any, columns: Any, weights: Any, *, shape: tuple[int, ...]) -> Any:

@@ -15,6 +15,7 @@ from fhejax._jax import Jaxpr, JaxprEqn, Var, is_random_key, is_traced, open_jax
 from fhejax.compiler.compilation import Compilation, Report, compilation_of, frozen
 from fhejax.compiler.ir import slots
 from fhejax.compiler.ir.evaluate import as_list, evaluate, rebind, variables
+from fhejax.compiler.ir.loops import carries_array
 from fhejax.compiler.ir.primitives import argument_p, from_ciphertext_p, material_p, to_ciphertext_p
 from fhejax.compiler.specs import Encrypted
 from fhejax.errors import InputError
@@ -62,6 +63,10 @@ class Rewriter:
     def is_encrypted(self, x: Any) -> bool:
         """Whether x is an encrypted array, or slots that stand for a ciphertext."""
         return id(x) in self._encrypted
+
+    def mark_encrypted(self, x: Any) -> None:
+        """Record that x is encrypted, whatever it was made from."""
+        self._encrypted[id(x)] = x
 
     def material(self, name: str, array: Any) -> Any:
         """Store `array` under `name`, numbered if that is taken, and return the value that reads it."""
@@ -118,7 +123,9 @@ class Rewriter:
         elif eqn.primitive in (to_ciphertext_p, slots.export_p):
             encrypted = False
         else:
-            source = eqn.primitive is from_ciphertext_p or eqn.primitive in slots.DIALECT
+            source = (
+                eqn.primitive is from_ciphertext_p or eqn.primitive in slots.DIALECT or carries_array(eqn)
+            )
             encrypted = source or any(map(self.is_encrypted, operands))
         if encrypted:
             self._encrypted.update((id(x), x) for x in as_list(eqn, result) if self.constant(x) is None)

@@ -8,7 +8,7 @@ from jax.extend.core import Primitive
 
 from fhejax._jax import JaxprEqn, Var
 from fhejax.compiler.compilation import Compilation
-from fhejax.compiler.ir import slots
+from fhejax.compiler.ir import loops, slots
 from fhejax.compiler.ir.rewrite import Kept, Rewriter, rewrite
 from fhejax.compiler.specs import Encrypted
 
@@ -34,7 +34,9 @@ def has_bootstraps(compilation: Compilation) -> bool:
 
 def fixed_top(compilation: Compilation) -> int | None:
     """The level that states count from, if the inputs, a bootstrap or hand-written code fix it."""
-    if compilation.params is not None and has_bootstraps(compilation):
+    if compilation.params is not None and (
+        has_bootstraps(compilation) or loops.has_loops(compilation.jaxpr.eqns)
+    ):
         return compilation.params.depth
     levels = [spec.level for spec in compilation.inputs if isinstance(spec, Encrypted)]
     crossings = any(eqn.primitive in (slots.import_p, slots.export_p) for eqn in compilation.jaxpr.eqns)
@@ -70,6 +72,8 @@ class Tracker:
             return State(0 if level is None or self.top is None else level - self.top)
         if primitive is slots.bootstrap_p:
             return State()
+        if primitive in loops.MARKERS and self.top is not None:
+            return State(loops.LEVEL - self.top)
         lowest = min(state.settled for state in states)
         components = max(state.components for state in states)
         if primitive is slots.multiply_p:

@@ -1,12 +1,15 @@
 """Replacing every function that is no polynomial by a fit."""
 
+import itertools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from fhejax._jax import JaxprEqn, Var
+from fhejax.compiler.approximation.carries import UNBOUNDED, Carries, Name, Span
 from fhejax.compiler.approximation.fitter import Fitter, OutOfReach
 from fhejax.compiler.approximation.idioms import Idioms
 from fhejax.compiler.approximation.rules import APPROXIMATED, Rules
@@ -16,12 +19,14 @@ from fhejax.compiler.approximation.views import Value
 from fhejax.compiler.checks import on_encrypted_arrays
 from fhejax.compiler.compilation import Compilation, Report
 from fhejax.compiler.ir.evaluate import at, read, variables
+from fhejax.compiler.ir.loops import has_loops
 from fhejax.compiler.ir.rewrite import Rewriter, retrace
 from fhejax.compiler.passes.inline import tidy
-from fhejax.errors import InputError, ParameterError
+from fhejax.errors import Error, InputError, ParameterError, RangeError
 
 _FIRST, _FINEST, _COARSEST = 2.0**-12, 2.0**-42, 2.0**-4  # shares of each function's range
 _TRIES = 7
+_WIDENINGS = 8
 
 
 def approximate(compilation: Compilation) -> Compilation:
@@ -37,7 +42,7 @@ def approximate(compilation: Compilation) -> Compilation:
         return compilation
     idioms.search()
     if (atol := compilation.options.atol) is None:
-        return _Run(compilation, idioms, None).result()
+        return _settled(compilation, idioms, None).result()
     return _coarsest(compilation, idioms, atol)
 
 
@@ -49,7 +54,9 @@ def _needs_fit(eqn: JaxprEqn, encrypted: dict[Var, JaxprEqn], idioms: Idioms) ->
         return np.isrealobj(exponent) and bool(np.any((exponent < 0) | (exponent % 1 != 0)))
     if name == "convert_element_type":
         return eqn.params["new_dtype"] == np.dtype(bool)
-    return name in (*APPROXIMATED, "within", "fitted") or (name == "integer_pow" and eqn.params["y"] < 0)
+    return name in (*APPROXIMATED, "within", "fitted", "loop_last") or (
+        name == "integer_pow" and eqn.params["y"] < 0
+    )
 
 
 def _coarsest(compilation: Compilation, idioms: Idioms, atol: float) -> Compilation:
@@ -58,7 +65,7 @@ def _coarsest(compilation: Compilation, idioms: Idioms, atol: float) -> Compilat
     best, failure, least, unreachable = None, None, math.inf, 0.0
     for _ in range(_TRIES):
         try:
-            run = _Run(compilation, idioms, share)
+            run = _settled(compilation, idioms, share)
         except OutOfReach as error:
             failure, unreachable, guess = error, share, share * 16
         else:
@@ -91,13 +98,44 @@ def _coarsest(compilation: Compilation, idioms: Idioms, atol: float) -> Compilat
     )
 
 
+def _settled(compilation: Compilation, idioms: Idioms, share: float | None) -> "_Run":
+    """A run in which every carry keeps to its range. One that does not is widened, and in the end given up."""
+    guesses: dict[Name, Span] = {}
+    complaint = None
+    for attempt in (
+        itertools.count() if has_loops(compilation.jaxpr.eqns) and not compilation.options.samples else ()
+    ):
+        try:
+            carries = _Run(compilation, idioms, share, guesses, search=True).carries
+        except Error:
+            if complaint is None:
+                raise
+            raise RangeError(complaint) from None
+        guesses, unsettled = carries.widened(2.0**attempt - 1 + 2.0**-6 if attempt < _WIDENINGS else math.inf)
+        if not unsettled:
+            break
+        complaint = carries.complaint(unsettled[0])
+    if UNBOUNDED in guesses.values() and complaint:
+        compilation = compilation.replace(workspace=compilation.workspace | {"unsettled": complaint})
+    return _Run(compilation, idioms, share, guesses)
+
+
 class _Run:
     """The program with its fits made to one share of their ranges, and the error that they leave in its results."""
 
-    def __init__(self, compilation: Compilation, idioms: Idioms, share: float | None) -> None:
+    def __init__(
+        self,
+        compilation: Compilation,
+        idioms: Idioms,
+        share: float | None,
+        guesses: Mapping[Name, Span],
+        search: bool = False,
+    ) -> None:
         self.compilation, self.idioms, self.rewriter = compilation, idioms, Rewriter(compilation)
         self.rules = Rules(Fitter(Tracker(self.rewriter), share))
         self.error: float | None = 0.0
+        self._values: dict[Var, Any] = {}
+        self.carries = Carries(self.rules, guesses, self._value, search)
         self.jaxpr = retrace(self.rewriter, self._program)
 
     def result(self) -> Compilation:
@@ -109,7 +147,8 @@ class _Run:
         changed = self.compilation.replace(
             jaxpr=self.jaxpr,
             materials=self.rewriter.materials,
-            workspace=self.compilation.workspace | {"fit_error": self.error},
+            workspace=self.compilation.workspace
+            | {"fit_error": self.error, "fit_curves": self.rules.fitter.curves},
             reports=(
                 *self.compilation.reports,
                 Report("", notes.total(), notes.total(), decisions=tuple(lines)),
@@ -117,24 +156,25 @@ class _Run:
         )
         return tidy(changed)
 
+    def _value(self, atom: Any) -> Value:
+        return Value.lift(read(self._values, atom))
+
     def _program(self) -> list[Any]:
-        jaxpr = self.compilation.jaxpr
-        values: dict[Var, Any] = {}
-        softmaxes = Softmaxes(self.rules, self.idioms, values)
-
-        def value(atom: Any) -> Value:
-            return Value.lift(read(values, atom))
-
+        jaxpr, softmaxes = self.compilation.jaxpr, Softmaxes(self.rules, self.idioms, self._values)
         for eqn in jaxpr.eqns:
             with at(eqn.source_info):
-                operands = list(map(value, eqn.invars))
-                values.update(zip(eqn.outvars, self._visit(eqn, operands, softmaxes), strict=True))
-        return [self._result(self.rules.emit(value(atom)), atom.aval.dtype) for atom in jaxpr.outvars]
+                operands = list(map(self._value, eqn.invars))
+                self._values.update(zip(eqn.outvars, self._visit(eqn, operands, softmaxes), strict=True))
+        results = [self._result(self.rules.emit(self._value(x)), x.aval.dtype) for x in jaxpr.outvars]
+        self._values.clear()
+        return results
 
     def _visit(self, eqn: JaxprEqn, operands: list[Value], softmaxes: Softmaxes) -> list[Value]:
         unused = not eqn.effects and self.idioms.needed.isdisjoint(eqn.outvars)
         if unused and any(v.is_encrypted for v in operands):
             return [Value.of(constant(np.zeros(var.aval.shape, var.aval.dtype))) for var in eqn.outvars]
+        if (carried := self.carries.apply(eqn, operands)) is not None:
+            return [carried]
         if len(eqn.outvars) != 1:
             return self.rules.apply(eqn, *operands)
         var, encrypted = eqn.outvars[0], any(v.is_encrypted for v in operands)

@@ -19,6 +19,7 @@ from fhejax.compiler.ir.primitives import roll_p
 from fhejax.compiler.ir.rewrite import Kept, Rewriter, rewrite
 from fhejax.compiler.ir.source import is_library, where
 from fhejax.compiler.packing import expansions
+from fhejax.compiler.passes import rolling
 from fhejax.compiler.passes.dead_code import sweep
 from fhejax.compiler.passes.fold import fold_equation
 from fhejax.errors import InputError, UnsupportedError
@@ -44,7 +45,7 @@ def has_expansion(name: str) -> bool:
 
 
 def inline(compilation: Compilation) -> Compilation:
-    """Look through calls, unroll loops, pick or merge branches, and recognise `jnp.roll`."""
+    """Look through calls, unroll loops or mark their blocks, pick or merge branches, and recognise `jnp.roll`."""
     return rewrite(compilation, {}, default=_rule)
 
 
@@ -167,6 +168,8 @@ def _shifts(rewriter: Rewriter, closed: Any, operands: Any) -> tuple[int, ...] |
 
 
 def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> list[Any]:
+    if (rolled := rolling.roll(rewriter, eqn, operands, functools.partial(_enter, rewriter))) is not None:
+        return rolled
     fixed, carried = scan_counts(eqn)
     carry, stacked = operands[fixed : fixed + carried], operands[fixed + carried :]
     turns = range(eqn.params["length"])
@@ -202,8 +205,8 @@ def _while(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
             return carry
         carry = _enter(rewriter, eqn.params["body_jaxpr"], *operands[tests:fixed], *carry)
     raise UnsupportedError(
-        f"the loop at {where(eqn.source_info)} has not ended after {_MAX_TURNS} turns. Loops are unrolled: "
-        "give it a small, fixed count."
+        f"the loop at {where(eqn.source_info)} has not ended after {_MAX_TURNS} turns. A `while` is unrolled: "
+        "use lax.scan, or lax.fori_loop with a fixed count."
     )
 
 

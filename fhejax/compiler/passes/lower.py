@@ -16,7 +16,7 @@ from fhejax.ckks.inputs import check_fits
 from fhejax.ckks.parameters import Parameters
 from fhejax.ckks.values import Ciphertext, Encoded, same_scale, show_scale
 from fhejax.compiler.compilation import MAIN_KEY, Compilation
-from fhejax.compiler.ir import slots
+from fhejax.compiler.ir import loops, slots
 from fhejax.compiler.ir.keys import SymbolicKeys
 from fhejax.compiler.ir.primitives import argument_p, opaque_p
 from fhejax.compiler.ir.rewrite import Rewriter, rewrite
@@ -96,6 +96,19 @@ class _Step:
         )
 
     slots_export = slots_output
+
+    def _marker(self, primitive: Any, *blocks: Ciphertext) -> Ciphertext:
+        params = {k: v for k, v in self.given.items() if k not in ("level", "scale", "period", "dtype")}
+        if any(x.components != 2 or x.level != loops.LEVEL for x in blocks):
+            raise MismatchError(
+                f'a loop carries relinearized ciphertexts at level {loops.LEVEL}. Keep the passes "bootstraps", '
+                '"relinearize" and "rescale".'
+            )
+        return blocks[0].replace(data=primitive.bind(*(x.data for x in blocks), **params))
+
+    slots_loop_carry = functools.partialmethod(_marker, loops.carry_p)
+    slots_loop_next = functools.partialmethod(_marker, loops.next_p)
+    slots_loop_last = functools.partialmethod(_marker, loops.last_p)
 
     def slots_unknown(self, *blocks: Ciphertext) -> Ciphertext:
         results = ((blocks[0].data.shape, "uint64"),)
