@@ -8,6 +8,7 @@ from fhejax.compiler.specs import Encrypted, Public
 from fhejax.errors import Error
 from fhejax.frontend.arrays import EncryptedArray, EncryptedTree
 from fhejax.frontend.client import Client, PublicKey
+from fhejax.frontend.collectives import all_gather, pbroadcast, psum
 from fhejax.frontend.crossings import from_slots, to_slots
 from fhejax.frontend.hints import approximate, assume_range
 from fhejax.frontend.interface import Interface
@@ -16,6 +17,7 @@ from fhejax.frontend.program import Program
 from fhejax.frontend.release import Release
 from fhejax.ring.registry import backend
 from fhejax.runtime import Store, dumps, load, loads, save
+from fhejax.runtime.sharding import sharded
 
 __all__ = [
     "Client",
@@ -30,6 +32,7 @@ __all__ = [
     "PublicKey",
     "Release",
     "Store",
+    "all_gather",
     "approximate",
     "assume_range",
     "backend",
@@ -45,9 +48,12 @@ __all__ = [
     "load",
     "loads",
     "plot",
+    "pbroadcast",
     "preset",
     "presets",
+    "psum",
     "ring",
     "save",
+    "sharded",
     "to_slots",
 ]
