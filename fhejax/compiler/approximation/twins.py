@@ -38,9 +38,9 @@ class Twins:
     def detach(self, jaxpr: Jaxpr, materials: Mapping[str, Any]) -> Jaxpr:
         """The traced program without those results."""
         count = len(self.exact.jaxpr.outvars)
-        self._fitted, self._materials = jaxpr, materials
+        self._fitted, self._materials = jaxpr.replace(outvars=jaxpr.outvars[:count]), materials
         self._twins = dict(zip(self._variables, jaxpr.outvars[count:], strict=True))
-        return jaxpr.replace(outvars=jaxpr.outvars[:count])
+        return self._fitted
 
     @x64
     def errors(self, arguments: Sequence[np.ndarray]) -> tuple[dict[Var, list[float]], list[Any]]:
