@@ -14,14 +14,14 @@ import numpy as np
 
 from fhejax import ckks
 from fhejax._display import Displayed, Rows
-from fhejax._jax import is_traced, x64
+from fhejax._jax import ambient_mesh, is_traced, x64
 from fhejax.circuits.bootstrapping import bootstrap_needs
 from fhejax.ckks.encryption import EncryptionKey, refuse_tracing
 from fhejax.ckks.inputs import as_numbers, check_fits
 from fhejax.ckks.keys import EvaluationKeys, SwitchingKey
 from fhejax.ckks.needs import CONJUGATE, RELINEARIZE, KeyNeeds, rotation
 from fhejax.ckks.parameters import Parameters, caption, check_parameters
-from fhejax.ckks.pytree import Pytree, leaf
+from fhejax.ckks.pytree import Pytree, leaf, off_mesh
 from fhejax.ckks.secret import SecretKey
 from fhejax.ckks.values import Ciphertext, Encoded, require_same
 from fhejax.compiler.linking.routes import powers_of_two
@@ -93,11 +93,12 @@ class _Encrypter(Advised, Displayed):
     ) -> Ciphertext:
         """A plaintext, or `values[*batch, k]` as `ckks.encode` lays them out, for the `ckks` functions."""
         refuse_tracing(values)
-        if not isinstance(values, Encoded):
-            return self._key.encrypt(ckks.encode(values, self.params, level=level, scale=scale))
-        if level is not None or scale is not None:
-            raise InputError("a plaintext has its level and scale already. Leave out level= and scale=.")
-        return self._key.encrypt(values)
+        with ambient_mesh(None):  # a client never computes on the mesh of an enclosing fhe.sharded
+            if not isinstance(values, Encoded):
+                return self._key.encrypt(ckks.encode(values, self.params, level=level, scale=scale))
+            if level is not None or scale is not None:
+                raise InputError("a plaintext has its level and scale already. Leave out level= and scale=.")
+            return self._key.encrypt(values)
 
     def _complete(self, spec: Encrypted, bounds: Any) -> Encrypted:
         if spec.params is not None:
@@ -273,7 +274,7 @@ class Client(_Encrypter):
 
     @x64
     def _decrypt(self, value: Packed | Ciphertext) -> np.ndarray:
-        x = value.check().ciphertext if isinstance(value, Packed) else value.check()
+        x = off_mesh(value.check().ciphertext if isinstance(value, Packed) else value.check())
         width = value.layout.period if isinstance(value, Packed) else x.params.slots
         if is_traced(x) or not x.batch_shape:
             slots = self._key.decrypt(x)[:width]
