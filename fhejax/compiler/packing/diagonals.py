@@ -85,16 +85,13 @@ def split(
     If `loose`, the slots of `target` that hold no entry may end up with copies, and not zeros.
     """
     rows, columns, values = entries
-    target_blocks, rows = np.divmod(target.positions[rows], target.period)
-    blocks, columns = np.divmod(columns, source.period)
+    rows = target.positions[rows]
     period, width = sorted((source.period, target.period))
-    offsets = (rows - columns) % period
-    slot = rows if width == target.period else (columns + offsets) % width
-    pair = target_blocks * (len(source.occupied) // source.period) + blocks
-    order = np.argsort(pair, kind="stable")
-    for part in np.split(order, np.flatnonzero(np.diff(pair[order])) + 1) if len(order) else ():
+    offsets = (rows - columns) & (period - 1)  # a mask is several times as fast as `%`
+    slot = (rows if width == target.period else columns + offsets) & (width - 1)
+    for block, target_block, part in _by_ciphertexts(source, target, rows, columns):
         present = np.bincount(offsets[part], minlength=period) > 0
-        where = (int(blocks[part[0]]), int(target_blocks[part[0]]), width)
+        where = (block, target_block, width)
         diagonal = (np.cumsum(present) - 1)[offsets[part]]
         piece = Piece(source, *where, np.flatnonzero(present), diagonal, slot[part], values[part])
         if reads is not None:
@@ -102,6 +99,20 @@ def split(
         elif len(piece.offsets) <= _MAX_INTEGER:
             piece.uniform = _uniform(piece, target, loose and width == target.period)
         yield piece
+
+
+def _by_ciphertexts(
+    source: Packed, target: Placement, rows: np.ndarray, columns: np.ndarray
+) -> Iterator[tuple[int, int, Any]]:
+    """Each (source, target) pair of ciphertexts that has entries, with an index of those."""
+    count = len(source.occupied) // source.period
+    if len(rows) and count == target.blocks == 1:
+        yield 0, 0, slice(None)
+    elif len(rows):
+        pair = rows // target.period * count + columns // source.period
+        order = np.argsort(pair, kind="stable")
+        for part in np.split(order, np.flatnonzero(np.diff(pair[order])) + 1):
+            yield int(pair[part[0]] % count), int(pair[part[0]] // count), part
 
 
 def _uniform(piece: Piece, target: Placement, loose: bool) -> np.ndarray | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -113,14 +114,15 @@ class Linear:
                 blocks = [
                     slots.bind(slots.times_p, self.anchor, factor=0) if x is None else x for x in blocks
                 ]
-                if packed.occupied is target.mask:
-                    form.copies.append((target, packed))
+                if (built := own()) is not None and built.occupied is target.mask:
+                    form.copies.append((target, built))
                 return self._add_constant(blocks, form.constant, target)
 
         sources = {piece.source for piece in pieces}
         work = diagonals.work(pieces, target) + sum(source.work for source in sources)
         depth = max((piece.depth for piece in pieces), default=0)
         packed = Packed(build, target.period, target.mask, depth, form.is_complex, work)
+        own = weakref.ref(packed)  # a cycle would keep the pieces of every rejected plan
         return packed
 
     def _add_constant(self, blocks: list[Any], constant: Any, target: Placement) -> list[Any]:

@@ -37,13 +37,24 @@ def factor(source: Packed, matrix: csr_array, target: Placement, budget: float) 
     pairs = blocks * target.blocks + target_blocks
     cuts = range(max(period.bit_length() // 2 - 2, 1), period.bit_length() - 1, 2)
     best = None
-    for bits, low_first, sums in itertools.product(cuts, (True, False), (False, True)):
+    # No cut can do better than with one ciphertext in the middle for each pair.
+    some_pairs, some = np.divmod(_distinct(pairs * period + offsets), period)
+    floors = {
+        bits: sum(_work(some_pairs, part, period) for part in (some % (1 << bits), some >> bits << bits))
+        for bits in cuts
+    }
+    for bits, low_first, sums in itertools.product(
+        sorted(cuts, key=floors.__getitem__), (True, False), (False, True)
+    ):
+        if floors[bits] >= budget:
+            break
         moves = offsets % (1 << bits) if low_first else offsets >> bits << bits
         stops = pairs * width + (starts + moves) % width
         size = matrix.shape[0 if sums else 1]
         travellers, which = np.unique(stops * size + (rows if sums else columns), return_inverse=True)
         turns = ranks(travellers // size)
-        layers = np.unique(travellers // size // width * (turns.max() + 1) + turns, return_inverse=True)[1]
+        layers = travellers // size // width * (turns.max() + 1) + turns
+        layers = np.searchsorted(_distinct(layers), layers)
         work = sum(_work(layers[which], part, period) for part in (moves, offsets - moves))
         if work < budget:
             budget, best = work, (layers * width + travellers // size % width, which, sums)
@@ -59,4 +70,10 @@ def factor(source: Packed, matrix: csr_array, target: Placement, budget: float) 
 
 
 def _work(layers: np.ndarray, offsets: np.ndarray, period: int) -> float:
-    return sum(map(bsgs_work, np.bincount(np.unique(layers * period + offsets) // period).tolist()))
+    return sum(map(bsgs_work, np.bincount(_distinct(layers * period + offsets) // period).tolist()))
+
+
+def _distinct(numbers: np.ndarray) -> np.ndarray:
+    """As `np.unique`, whose hashing is ten times as slow."""
+    ordered = np.sort(numbers)
+    return ordered[np.diff(ordered, prepend=-1) > 0]
