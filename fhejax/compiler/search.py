@@ -5,20 +5,74 @@ import dataclasses
 import math
 
 from fhejax.ckks.presets import BOOTSTRAPPING, preset
+from fhejax.compiler import blocks
 from fhejax.compiler.analysis import noise
 from fhejax.compiler.analysis.costs import cost
 from fhejax.compiler.analysis.depth import Demands
 from fhejax.compiler.compilation import Compilation, Report
+from fhejax.compiler.ir import loops
 from fhejax.compiler.ir.state import has_bootstraps
 from fhejax.compiler.passes.parameters import tolerance
+from fhejax.compiler.passes.rolling import scans
 from fhejax.compiler.pipeline import Pipeline
-from fhejax.errors import DepthError, Error, ParameterError, RangeError
+from fhejax.errors import DepthError, Error, ParameterError, RangeError, UnsupportedError
 
 _SHALLOW = 20  # no chain this short is worth the gigabytes of a bootstrap's keys
+_DEEPEST = 36  # levels of 2^40 in the bootstrap's ring; a loop that needs more is not unrolled
+_MOST_UNROLLED = 256  # turns of a loop that outruns the chain, and whose block is refused
+_FOR_BLOCKS = {"inline", "loops", "approximate", "pack", "bootstraps"}
 
 
 def run_cheapest(pipeline: Pipeline, compilation: Compilation) -> Compilation:
-    """`pipeline.run`, trying also a smaller ring with large arrays cut up, and a short chain with bootstraps."""
+    """`pipeline.run`, with a block repeated for each loop that outruns the chain, and in the cheapest way found."""
+    try:
+        if (rolled := _with_blocks(pipeline, compilation)) is not None:
+            return rolled
+    except Error as error:
+        longest = max(eqn.params["length"] for eqn in scans(compilation.jaxpr))
+        if longest > _MOST_UNROLLED and not isinstance(error, UnsupportedError):
+            raise
+        reason = f"loops are unrolled, since as repeated blocks {str(error).splitlines()[0]}"
+        return _noted(_unrolled(pipeline, compilation), "inline", reason)
+    return _unrolled(pipeline, compilation)
+
+
+def _with_blocks(pipeline: Pipeline, compilation: Compilation) -> Compilation | None:
+    """None if every loop fits the chain. Packing a block of one turn shows that, whatever the loop's length."""
+    given, params = compilation.params, compilation.params or preset(BOOTSTRAPPING)
+    able = params.bootstraps and params.depth > loops.LEVEL and (given or compilation.options.security == 128)
+    single = blocks.candidates(compilation) if able and set(pipeline.names) >= _FOR_BLOCKS else {}
+    if not single:
+        return None
+
+    def packed(turns: dict[int, int]) -> Compilation:
+        start = compilation.replace(params=params, workspace=compilation.workspace | {"blocks": turns})
+        return pipeline.until("pack").run(start)
+
+    probe = packed(single)
+    if not (chosen := blocks.outrunning(probe, params.depth if given else _DEEPEST)):
+        return None
+    if complaint := probe.workspace.get("unsettled"):
+        raise RangeError(complaint)
+    alike = chosen == dict.fromkeys((loop.site for loop in probe.workspace["rolled"]), 1)
+    result = pipeline.since("pack").run(probe if alike else packed(chosen))
+    reason = f"chose {BOOTSTRAPPING} and bootstraps: a loop outruns the chain"
+    return result if given else _noted(result, "parameters", reason)
+
+
+def _noted(compilation: Compilation, name: str, decision: str) -> Compilation:
+    """With one more decision in the report of the pass `name`."""
+    reports = (
+        dataclasses.replace(report, decisions=(*report.decisions, decision))
+        if report.name == name
+        else report
+        for report in compilation.reports
+    )
+    return compilation.replace(reports=tuple(reports))
+
+
+def _unrolled(pipeline: Pipeline, compilation: Compilation) -> Compilation:
+    """Trying also a smaller ring with large arrays cut up, and a short chain with bootstraps."""
     if compilation.params is not None or "parameters" not in pipeline.names:
         return pipeline.run(compilation)
     front = pipeline.until("parameters")

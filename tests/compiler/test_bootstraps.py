@@ -1,5 +1,7 @@
 """Programs that outrun their chain: in the clear, and then encrypted on a small ring."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,13 +23,15 @@ def rounds(count):
 
 
 def squares(count):
-    return lambda x: jax.lax.fori_loop(0, count, lambda _, y: y * y, x)
+    return lambda x: functools.reduce(lambda y, _: y * y, range(count), x)
 
 
-def planned(function, *specs, params=BOOT, spare_levels=0, **options):
+def planned(function, *specs, params=BOOT, spare_levels=0, samples=(), **options):
     with jax.enable_x64(True):
         traced = fhe.jit(function, params=params, **options).trace(*specs)
-    options = type(traced.options)(**{**vars(traced.options), "spare_levels": spare_levels})
+    options = type(traced.options)(
+        **{**vars(traced.options), "spare_levels": spare_levels, "samples": samples}
+    )
     schedule = run_cheapest(PLANNING, traced.replace(options=options))
     assert check_mathematics(schedule) == []
     return schedule
@@ -90,16 +94,20 @@ def test_the_text_form_keeps_them():
 
 
 def test_the_preset_is_chosen_when_no_chain_is_deep_enough():
-    schedule = planned(rounds(100), E(8, range=UNIT), params=None)
-    assert schedule.params == fhe.preset("slots32768_scale40_boot")
-    assert "no secure chain" in str(schedule.reports) and agrees(schedule, rounds(100), uniform(8))
+    def spelled_out(x):
+        return functools.reduce(lambda y, _: rounds(1)(y), range(100), x)
+
+    for function, reason in (spelled_out, "no secure chain"), (rounds(100), "a loop outruns the chain"):
+        schedule = planned(function, E(8, range=UNIT), params=None)
+        assert schedule.params == fhe.preset("slots32768_scale40_boot")
+        assert reason in str(schedule.reports) and agrees(schedule, function, uniform(8))
 
 
 def test_bootstraps_are_chosen_when_they_are_cheaper():
     weights = uniform(256, 256) / 512
 
     def wide(x):
-        return jax.lax.fori_loop(0, 25, lambda _, y: (weights @ y) ** 2 + 0.5, x)
+        return functools.reduce(lambda y, _: (weights @ y) ** 2 + 0.5, range(25), x)
 
     assert planned(wide, E(256, range=UNIT), params=None).params.bootstraps
     assert not planned(squares(21), E(8, range=(0, 0.5)), params=None).params.bootstraps

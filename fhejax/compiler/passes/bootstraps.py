@@ -9,9 +9,10 @@ from fhejax.ckks.parameters import Parameters
 from fhejax.compiler.analysis import costs
 from fhejax.compiler.analysis.bounds import bounds, forget
 from fhejax.compiler.analysis.depth import DRIFT, Demands, too_large
+from fhejax.compiler.analysis.placed_loops import with_loops
 from fhejax.compiler.analysis.placement import Node, NoPlacement, needs, place
 from fhejax.compiler.compilation import Compilation
-from fhejax.compiler.ir import slots
+from fhejax.compiler.ir import loops, slots
 from fhejax.compiler.ir.rewrite import Rewriter, rewrite
 from fhejax.compiler.ir.source import where
 from fhejax.compiler.ir.state import fixed_top, has_bootstraps
@@ -38,6 +39,7 @@ def bootstraps(compilation: Compilation) -> Compilation:
     sizes = list(map(bounds(compilation).magnitude, index))
     forget(compilation)
     nodes = [_node(compilation, params, eqn, index, size) for eqn, size in zip(eqns, sizes, strict=True)]
+    nodes = with_loops(nodes, eqns)
     try:
         chosen = place(nodes, params.depth)
     except NoPlacement as stuck:
@@ -69,7 +71,11 @@ def bootstraps(compilation: Compilation) -> Compilation:
 def _fits(compilation: Compilation, params: Parameters) -> bool:
     top, demands = fixed_top(compilation), Demands(compilation)
     available = (params.depth if top is None else top) - compilation.options.spare_levels
-    return demands.depth <= available and not demands.overflow(params, available)
+    return (
+        not loops.has_loops(compilation.jaxpr.eqns)
+        and demands.depth <= available
+        and not demands.overflow(params, available)
+    )
 
 
 def _bound(magnitude: float) -> float:

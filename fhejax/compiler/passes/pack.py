@@ -9,12 +9,14 @@ from fhejax._jax import JaxprEqn
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir import slots
 from fhejax.compiler.ir.evaluate import as_list
+from fhejax.compiler.ir.loops import carries_array
 from fhejax.compiler.ir.primitives import argument_p, from_ciphertext_p, opaque_p, to_ciphertext_p
 from fhejax.compiler.ir.rewrite import Rewriter, rewrite
 from fhejax.compiler.ir.source import where
 from fhejax.compiler.packing import products, refusals
 from fhejax.compiler.packing.forms import Form, Packed, Placement
 from fhejax.compiler.packing.linear import Linear, cost
+from fhejax.compiler.packing.loops import pack_marker
 from fhejax.compiler.packing.rules import RULES, Refusal
 from fhejax.compiler.passes.inline import tidy
 from fhejax.compiler.specs import Encrypted, Layout, Public, by_spec, ceil_power_of_two
@@ -89,6 +91,8 @@ class _Packer:
             result = self._source(eqn.params["spec"], slots.import_p, *operands, spec=eqn.params["spec"])
         elif eqn.primitive is to_ciphertext_p:
             return self._export(eqn, *operands)
+        elif carries_array(eqn):
+            result = pack_marker(self.linear, self.slots, eqn, *operands)
         elif any(isinstance(x, Form | products.Product) for x in operands):
             result = self._apply(eqn, operands)
         else:

@@ -5,7 +5,7 @@ from typing import Any
 
 from fhejax._jax import JaxprEqn
 from fhejax.compiler.compilation import Compilation
-from fhejax.compiler.ir import slots
+from fhejax.compiler.ir import loops, slots
 from fhejax.compiler.ir.state import Tracker, insert, once
 from fhejax.compiler.passes.relinearize import two_components
 
@@ -44,6 +44,8 @@ class Rescale:
             lowest = min(tracker[x].settled for x in operands)
             if eqn.primitive is slots.export_p and tracker.top is not None:
                 lowest = min(lowest, eqn.params["wanted"] - tracker.top)
+            if eqn.primitive in loops.MARKERS and tracker.top is not None:
+                lowest = min(lowest, loops.LEVEL - tracker.top)
             pending = eqn.primitive in passing and all(
                 tracker[x].pending for x in operands if tracker[x].settled == lowest
             )
