@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csgraph, csr_array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,6 +149,8 @@ def _beyond_cut(nodes: Sequence[Node], layer: Sequence[int], read_later: set[int
         edges |= {} if computed else {(source, number): 2 * barred}
         edges |= {(number + 1, sink): 2 * barred} if i in inside and i in read_later else {}
     size = 2 * len(numbers) + 2
+    from scipy.sparse import csgraph, csr_array  # slow to import, and few programs get here
+
     graph = csr_array(
         (np.array([*edges.values()], np.int32), tuple(np.array([*edges], np.int32).T)), (size, size)
     )

@@ -13,18 +13,24 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy
+
+
+def _special(name: str) -> Callable[..., Any]:
+    """Looked up at the call: importing scipy.special takes a fifth of a second."""
+    return lambda x: getattr(scipy.special, name)(x)
+
 
 SMOOTH: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "cbrt", "tanh")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh")},
     **{name: getattr(np, name) for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
-    "logistic": special.expit,
-    "erf": special.erf,
-    "erfc": special.erfc,
-    "erf_inv": special.erfinv,
-    "lgamma": special.gammaln,
-    "digamma": special.digamma,
+    "logistic": _special("expit"),
+    "erf": _special("erf"),
+    "erfc": _special("erfc"),
+    "erf_inv": _special("erfinv"),
+    "lgamma": _special("gammaln"),
+    "digamma": _special("digamma"),
 }
 # "positive" and "zero" are comparisons with zero. Their parameter is the least nonzero argument, if it is known.
 STEPS: dict[str, Callable[..., Any]] = {

@@ -6,8 +6,8 @@ import itertools
 import math
 
 import numpy as np
+import scipy
 from numpy.polynomial.chebyshev import chebpts1, chebval, chebvander
-from scipy.fft import dct
 
 from fhejax.compiler.approximation.chains import STEPS, Node
 
@@ -60,7 +60,7 @@ def survey(node: Node, low: float, high: float, floor: float = -math.inf) -> Sur
     x = np.concatenate([grid, zeros, zeros[1:] / 2 + zeros[:-1] / 2])
     values, order = node(np.maximum(x, floor)), np.argsort(x, kind="stable")
     with np.errstate(all="ignore"):
-        series = dct(steps[node][-2:0:-1]) / len(_GRID)
+        series = scipy.fft.dct(steps[node][-2:0:-1]) / len(_GRID)
     series[0] /= 2
     return Survey(np.clip((x[order] - middle) / half, -1, 1), values[order], series, is_kinked or floor > low)
 

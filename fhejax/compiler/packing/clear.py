@@ -1,16 +1,20 @@
 """The clear side of packing. A clear array is NumPy if it is known now, and a tracer if it is an argument."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from scipy.sparse import csr_array
 
 from fhejax._jax import is_traced
 from fhejax.compiler.ir.primitives import sparse_map_p
 from fhejax.compiler.ir.rewrite import Rewriter
 from fhejax.compiler.packing.forms import entries
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 
 def flat(rewriter: Rewriter, x: Any) -> Any:

@@ -1,14 +1,19 @@
 """Encrypted arrays while they are being packed: sparse affine maps of ciphertexts that exist."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy
 
 from fhejax.compiler.specs import Layout, ceil_power_of_two
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,12 +25,12 @@ class Placement:
     blocks: int
 
     @classmethod
-    def row_major(cls, size: int, layout: Layout) -> "Placement":
+    def row_major(cls, size: int, layout: Layout) -> Placement:
         """The placement of an array in one of the public layouts."""
         return cls(np.arange(size), layout.period, layout.blocks(size))
 
     @classmethod
-    def around(cls, positions: np.ndarray, slots: int) -> "Placement":
+    def around(cls, positions: np.ndarray, slots: int) -> Placement:
         """The smallest placement that has these positions."""
         extent = int(positions.max(initial=0)) + 1
         period = min(ceil_power_of_two(extent), slots)
@@ -43,7 +48,7 @@ class Placement:
         mask[self.positions] = True
         return mask
 
-    def matches(self, other: "Placement") -> bool:
+    def matches(self, other: Placement) -> bool:
         """Whether both put every entry in the same slot."""
         same_size = (self.period, self.blocks) == (other.period, other.blocks)
         return same_size and np.array_equal(self.positions, other.positions)
@@ -63,7 +68,7 @@ class Packed:
     depth: int
     is_complex: bool
     work: float = 0.0
-    conjugate: "Packed | None" = None
+    conjugate: Packed | None = None
     _blocks: list[Any] = dataclasses.field(default_factory=list)
 
     def blocks(self) -> list[Any]:
@@ -95,7 +100,7 @@ class Form:
     suggested: tuple[Placement, ...] = ()
 
     @classmethod
-    def of(cls, source: Packed, positions: np.ndarray) -> "Form":
+    def of(cls, source: Packed, positions: np.ndarray) -> Form:
         """The array whose entries lie at these positions of `source`."""
         return cls(len(positions), {source: selection(positions, len(source.occupied))})
 
@@ -127,7 +132,7 @@ def picked(matrix: csr_array) -> np.ndarray | None:
 
 def sparse(rows: Any, columns: Any, values: Any, shape: tuple[int, int]) -> csr_array:
     """The matrix with these entries; duplicates add up, and zeros are not stored."""
-    matrix = csr_array((np.broadcast_to(values, np.shape(rows)), (rows, columns)), shape=shape)
+    matrix = scipy.sparse.csr_array((np.broadcast_to(values, np.shape(rows)), (rows, columns)), shape=shape)
     matrix.eliminate_zeros()
     return matrix
 

@@ -1,16 +1,17 @@
 """Linear operations on forms, and the choice of when and where a form becomes ciphertexts."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import source_info_util
-from scipy.sparse import csr_array
 
 from fhejax._jax import is_traced
 from fhejax.compiler.ir import slots
@@ -21,6 +22,9 @@ from fhejax.compiler.packing import clear, diagonals, staging
 from fhejax.compiler.packing.forms import Form, Packed, Placement, entries, picked, selection, sparse
 from fhejax.compiler.specs import Layout
 from fhejax.errors import InputError
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 LEVEL = 24  # what one more level is worth, in rotations: it makes every operation before it dearer
 _MAX_PRODUCTS = 40_000_000  # two maps are not composed if that takes more multiplications than this

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+import scipy
 from jax import lax
 
 Shape = tuple[int, ...]
@@ -113,7 +113,7 @@ def running_sums(
     return stages
 
 
-def fourier(shape: Shape, fft_type: Any, lengths: Sequence[int]) -> list[scipy.sparse.csr_array]:
+def fourier(shape: Shape, fft_type: Any, lengths: Sequence[int]) -> "list[scipy.sparse.csr_array]":
     """`fft` as one matrix for each axis. For an IRFFT, the real part of the last one's result is wanted."""
     axes = list(range(len(shape) - len(lengths), len(shape)))
     inverse = fft_type in (lax.FftType.IFFT, lax.FftType.IRFFT)

@@ -5,14 +5,19 @@ second by the rest, so K diagonals become about twice sqrt(K), for one more leve
 way go to separate ciphertexts, unless they carry one value or are bound for one sum.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import itertools
+from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from fhejax.compiler.packing.diagonals import bsgs_work
 from fhejax.compiler.packing.forms import Packed, Placement, entries, ranks, sparse
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 
 @dataclasses.dataclass(frozen=True)
