@@ -84,7 +84,10 @@ class _ArraySpec:
         if not isinstance(sizes, tuple | list) or not all(
             isinstance(s, numbers.Integral) and int(s) >= 0 for s in sizes
         ):
-            raise InputError(f"a shape is a tuple of sizes, such as (8,), not {shape!r}.")
+            raise InputError(
+                f"a shape is a tuple of sizes, such as (8,), not {shape!r}. "
+                "Leave a batch axis of any size out, and encrypt with batch_dims=1."
+            )
         try:
             dtype = None if dtype is None else np.dtype(dtype)
         except TypeError:

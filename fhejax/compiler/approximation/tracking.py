@@ -159,7 +159,7 @@ class Tracker:
         index, runs = eqn.params.get("index"), None
         spec = eqn.params["spec"] if index is None else self.rewriter.compilation.inputs[index]
         if self.options.samples and index is not None:
-            values = np.array([sample[index] for sample in self.options.samples]).astype(_widened(x.dtype))
+            values = np.array([sample[index] for sample in self.options.samples]).astype(widened(x.dtype))
             runs = np.broadcast_to(values, (3, *values.shape))
         return Tracked(x, declared(spec), 0.0, runs, None, self.rewriter.is_encrypted(x))
 
@@ -190,13 +190,15 @@ def capped(error: Any, ball: Ball | None) -> Any:
     return 2 * ball.radius if error is None else np.fmin(error, 2 * ball.radius)
 
 
-def _widened(dtype: Any) -> Any:
+def widened(dtype: Any) -> Any:
+    """float64 or complex128, for an inexact type."""
     return np.dtype(complex if dtype.kind == "c" else float) if jnp.issubdtype(dtype, jnp.inexact) else dtype
 
 
-def _in_double(eqn: JaxprEqn) -> JaxprEqn:
+def in_double(eqn: JaxprEqn) -> JaxprEqn:
+    """The equation with the types that it names widened."""
     changes = {
-        key: _widened(eqn.params[key])
+        key: widened(eqn.params[key])
         for key in ("new_dtype", "preferred_element_type")
         if eqn.params.get(key)
     }
@@ -208,14 +210,14 @@ def _runs(eqn: JaxprEqn, operands: Sequence[Tracked]) -> list[Any]:
     if not sampled or any(runs is None for runs in sampled) or eqn.effects:
         return [None] * len(eqn.outvars)
     arrays: list[Any] = [v.known if v.runs is None else v.runs.reshape(-1, *v.shape) for v in operands]
-    function = functools.partial(rebind, _in_double(eqn))
+    function = functools.partial(rebind, in_double(eqn))
     if eqn.primitive.name in _SCATTERS:
         function = functools.partial(_scatter, eqn)
     elif any(isinstance(p, jax.extend.core.Jaxpr | jax.extend.core.ClosedJaxpr) for p in eqn.params.values()):
         return [None] * len(eqn.outvars)  # its body is typed, so it cannot be widened
     with eagerly():
         pairs = zip(arrays, eqn.invars, strict=True)
-        arrays = [x if is_random_key(x) else x.astype(_widened(var.aval.dtype)) for x, var in pairs]
+        arrays = [x if is_random_key(x) else x.astype(widened(var.aval.dtype)) for x, var in pairs]
         results = jax.vmap(function, tuple(None if v.runs is None else 0 for v in operands))(*arrays)
         shaped = (x if is_random_key(x) else np.asarray(x) for x in as_list(eqn, results))
         return [x.reshape(*sampled[0].shape[:2], *x.shape[1:]) for x in shaped]
@@ -251,7 +253,7 @@ def _balls(eqn: JaxprEqn, balls: Sequence[Any]) -> list[Ball | None]:
         return [Ball(x.centre + 1j * balls[1].centre, np.hypot(x.radius, balls[1].radius))]
     if name == "fft":
         axes, aval = tuple(range(-len(eqn.params["fft_lengths"]), 0)), eqn.outvars[0].aval
-        centre = compute(eqn, x.centre.astype(_widened(eqn.invars[0].aval.dtype)))
+        centre = compute(eqn, x.centre.astype(widened(eqn.invars[0].aval.dtype)))
         inverse = eqn.params["fft_type"] in (lax.FftType.IFFT, lax.FftType.IRFFT)
         return [
             Ball(
@@ -273,7 +275,7 @@ def _balls(eqn: JaxprEqn, balls: Sequence[Any]) -> list[Ball | None]:
             return [
                 Ball(np.asarray(centre), np.asarray(_scatter(eqn, x.radius, indices, sign * balls[2].radius)))
             ]
-    return through_clear(_in_double(eqn), *balls)
+    return through_clear(in_double(eqn), *balls)
 
 
 def _errors(eqn: JaxprEqn, operands: Sequence[Tracked]) -> list[Any]:
@@ -286,7 +288,7 @@ def _errors(eqn: JaxprEqn, operands: Sequence[Tracked]) -> list[Any]:
 
     def moved(which: Sequence[int]) -> list[Any]:
         balls = [
-            Ball(np.zeros(v.shape, _widened(v.x.dtype)), np.broadcast_to(v.error, v.shape))
+            Ball(np.zeros(v.shape, widened(v.x.dtype)), np.broadcast_to(v.error, v.shape))
             if i in which
             else v.ball
             for i, v in enumerate(operands)

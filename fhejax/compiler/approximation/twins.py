@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fhejax._jax import Jaxpr, JaxprEqn, Var, is_traced, open_jaxpr, x64
-from fhejax.compiler.approximation.tracking import _in_double, _widened
+from fhejax.compiler.approximation.tracking import in_double, widened
 from fhejax.compiler.approximation.views import Value
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir import loops
@@ -77,13 +77,13 @@ def _run_in_double(
     jaxpr: Jaxpr, materials: Mapping[str, Any], arguments: Sequence[Any], watch: Callable[[Var, Any], Any]
 ) -> list[Any]:
     def wide(x: Any) -> Any:
-        return np.asarray(x, _widened(x.dtype)) if isinstance(x.dtype, np.dtype) else x
+        return np.asarray(x, widened(x.dtype)) if isinstance(x.dtype, np.dtype) else x
 
     def value(eqn: JaxprEqn, *operands: Any) -> Any:
         if eqn.primitive is material_p:
             return materials[eqn.params["name"]]
         if eqn.primitive is argument_p:
-            return np.asarray(arguments[eqn.params["index"]], _widened(eqn.params["dtype"]))
+            return np.asarray(arguments[eqn.params["index"]], widened(eqn.params["dtype"]))
         if eqn.primitive in loops.MARKERS:
             return operands[0]
         if eqn.primitive.name == "jit":
@@ -94,7 +94,7 @@ def _run_in_double(
         ):  # typed as it was traced
             given = zip(operands, eqn.invars, strict=True)
             return compute(eqn, *(x.astype(atom.aval.dtype) for x, atom in given))
-        return compute(_in_double(eqn), *map(wide, operands))
+        return compute(in_double(eqn), *map(wide, operands))
 
     def visit(eqn: JaxprEqn, *operands: Any) -> Any:
         results = [

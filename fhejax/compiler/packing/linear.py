@@ -165,13 +165,15 @@ class Linear:
         """Emit the sources of a form that has been chosen, so that unemitted ones never chain up."""
         for source in form.terms:
             source.blocks()
-        form.origin = source_info_util.current()
+        form.origin = form.origin or source_info_util.current()
         return form
 
     def compose(self, matrix: csr_array, form: Form) -> Form:
         """matrix @ form, by multiplying the matrices."""
         constant = None if form.constant is None else clear.apply(self.rewriter, matrix, form.constant)
         result = Form(matrix.shape[0], _nonzero({s: matrix @ m for s, m in form.terms.items()}), constant)
+        if _mixes(form) and np.diff(matrix.indptr).max(initial=0) <= 1:
+            result.origin = form.origin
         if form.suggested and (picks := picked(matrix)) is not None:
             result.suggested = tuple(Placement.around(p.positions[picks], self.slots) for p in form.suggested)
         return result
@@ -265,7 +267,8 @@ class Linear:
                 terms[source] = terms[source] + matrix if source in terms else matrix
         constant = functools.reduce(clear.add, (form.constant for form in forms))
         suggested = tuple(distinct(placement for form in forms for placement in form.suggested)[:2])
-        return self.commit(Form(forms[0].size, _nonzero(terms), constant, suggested=suggested))
+        origin = next((form.origin for form in forms if _mixes(form)), None)
+        return self.commit(Form(forms[0].size, _nonzero(terms), constant, origin, suggested=suggested))
 
     def conjugate(self, form: Form) -> Form:
         """The complex conjugate. A real source is its own."""
@@ -294,6 +297,11 @@ def _cheapest(
     """A suggested placement has to save a level's worth, since a result would take one to leave it."""
     options = [(target, place(target)) for target in distinct([*usual, *suggested])]
     return min(options, key=lambda pair: cost(pair[1]) + LEVEL * (pair[0] not in usual))
+
+
+def _mixes(form: Form) -> bool:
+    """Whether it is a transform proper. Scalings and sums that merge into one leave it its own source line."""
+    return any(np.diff(matrix.indptr).max(initial=0) > 1 for matrix in form.terms.values())
 
 
 def _is_scattered(pieces: list[diagonals.Piece]) -> bool:
