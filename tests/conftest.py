@@ -5,6 +5,7 @@ import pytest
 
 # uint64 meeting int64 would silently turn into float64.
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_num_cpu_devices", 4)  # for tests/sharding; all else stays on the first
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,6 +13,7 @@ from fhejax.bench.timing import Result, measure
 from fhejax.bench.workloads import CPU_ROWS, ROWS, SETS
 from fhejax.ckks.presets import preset
 from fhejax.errors import InputError
+from fhejax.frontend.layers import show_seconds
 from fhejax.frontend.program import Program
 from fhejax.ring import registry
 
@@ -83,7 +84,4 @@ def as_table(results: Sequence[Result]) -> Table:
 
 
 def _seconds(value: float | None) -> str:
-    if value is None:
-        return ""
-    factor, unit = (1, "s") if value >= 1 else (1e3, "ms") if value >= 1e-3 else (1e6, "us")
-    return f"{value * factor:.3g} {unit}"
+    return "" if value is None else show_seconds(value)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 
-from fhejax._jax import Jaxpr, JaxprEqn, Var, is_random_key, is_traced, open_jaxpr, x64
+from fhejax._jax import Jaxpr, JaxprEqn, Var, ambient_mesh, is_random_key, is_traced, open_jaxpr, x64
 from fhejax.compiler.compilation import Compilation, Report, compilation_of, frozen
 from fhejax.compiler.ir import slots
 from fhejax.compiler.ir.evaluate import as_list, evaluate, rebind, variables
@@ -205,7 +205,7 @@ def rewrite(
 @x64
 def retrace(rewriter: Rewriter, program: Callable[[], list[Any]]) -> Jaxpr:
     """The jaxpr of `program`, with the arrays that it closes over turned into the rewriter's materials."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"), ambient_mesh(None):
         jaxpr, constants = open_jaxpr(jax.make_jaxpr(program)())
     if not constants:
         return jaxpr

@@ -11,7 +11,7 @@ from jax.core import ShapedArray, Tracer
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from fhejax._jax import JaxprEqn, eagerly, x64
+from fhejax._jax import JaxprEqn, array_type, eagerly, lower_as, varying_axes, x64
 from fhejax.ckks.needs import KeyName, galois_element
 from fhejax.compiler.ir import loops
 from fhejax.compiler.ir.evaluate import read, rebind
@@ -20,7 +20,9 @@ from fhejax.compiler.linking import pieces, stepwise
 from fhejax.compiler.linking.chunks import chunk_size, in_chunks
 from fhejax.compiler.linking.link import Link, default_device, leaf_of
 from fhejax.compiler.linking.routes import Route, Routes, composed
-from fhejax.ring import registry
+from fhejax.compiler.linking.varying import varying_results
+from fhejax.compiler.linking.watching import watched
+from fhejax.ring import dispatch, modular, registry
 from fhejax.ring.primitive import Operation
 
 Mapped = tuple[bool, ...]  # for each operand, whether it has the leading batch axis
@@ -59,6 +61,9 @@ class Executable:
     @x64
     def __call__(self, operands: Sequence[Any], mapped: Mapped) -> list[Any]:
         """The flat results, each with the batch axis if any operand has it."""
+        if (mesh := dispatch.mesh_for([*self._held, *operands])) is not None:
+            operands, mapped = self._with_held(operands, mapped)
+            return mesh.run(self._task(mapped), operands)
         if any(isinstance(x, Tracer) for x in operands):
             return program_p.bind(*operands, executable=self, mapped=mapped)
         operands, mapped = self._with_held(operands, mapped)
@@ -78,6 +83,13 @@ class Executable:
             shapes = tuple([x.shape for x in operands[len(self.link.frontier) :]])
             return self._compiled.get((mapped, shapes, device), whole)(*operands)
 
+    def _task(self, mapped: Mapped) -> dispatch.Task:
+        def make() -> dispatch.Task:
+            lasting = tuple(i < len(mapped) - len(self.link.leaves) for i in range(len(mapped)))
+            return dispatch.Task(functools.partial(self.holding(()).traceable, mapped), mapped, lasting)
+
+        return self._compiled.get(("mesh", mapped), make)
+
     def _with_held(self, operands: Sequence[Any], mapped: Mapped) -> tuple[list[Any], Mapped]:
         return [*self._held, *operands], (False,) * len(self._held) + mapped
 
@@ -85,6 +97,8 @@ class Executable:
         """The program as a function for JAX to trace."""
 
         def step(eqn: JaxprEqn, *values: Any, backend: str | None) -> Any:
+            if eqn.primitive.name == "mulhi" and values[0].dtype == jnp.uint64:  # from the pass "to_ring"
+                return modular.mulhi(*values)
             return (
                 rebind(eqn, *values, backend=backend)
                 if isinstance(eqn.primitive, Operation)
@@ -137,7 +151,7 @@ class Executable:
             return step(eqn, *given, backend=self._backend(eqn))
 
         results = link.compilation.jaxpr.outvars
-        loops.run_repeating(link.eqns, visit, values, results, staged)
+        loops.run_repeating(link.eqns, watched(visit), values, results, staged)
         return [jnp.asarray(read(values, atom)) for atom in results]
 
     def _stepwise(self, operands: Sequence[Any], mapped: Mapped, device: Any) -> list[Any]:
@@ -171,9 +185,9 @@ program_p.def_impl(lambda *operands, executable, mapped: executable(operands, ma
 @x64
 def _result_types(*operands: ShapedArray, executable: Executable, mapped: Mapped) -> list[ShapedArray]:
     batch = operands[mapped.index(True)].shape[:1] if any(mapped) else ()
-    return [
-        ShapedArray(batch + x.aval.shape, x.aval.dtype) for x in executable.link.compilation.jaxpr.outvars
-    ]
+    varying = varying_results(executable.link, varying_axes(operands))
+    results = zip(executable.link.compilation.jaxpr.outvars, varying, strict=True)
+    return [array_type(batch + x.aval.shape, x.aval.dtype, axes) for x, axes in results]
 
 
 @x64
@@ -205,7 +219,7 @@ def _lower(platform: str | None, ctx: Any, *values: Any, executable: Executable,
         operands, all_mapped = executable._with_held(given, mapped)
         return executable.traceable(all_mapped, platform)(*operands)
 
-    return mlir.lower_fun(whole, multiple_results=True)(ctx, *values)
+    return lower_as(whole, True, ctx, *values)
 
 
 batching.primitive_batchers[program_p] = _batch

@@ -14,6 +14,7 @@ from fhejax.ckks.needs import KeyName
 from fhejax.compiler.ir.primitives import key_p
 from fhejax.compiler.linking import pieces
 from fhejax.compiler.linking.link import Link
+from fhejax.compiler.linking.watching import is_watched
 
 ITEMWISE = ("cpu",)  # where a launch costs nothing beside an operation
 _MOST_IN_ONE = 256  # operations: enough for one bootstrap
@@ -21,7 +22,7 @@ _MOST_IN_ONE = 256  # operations: enough for one bootstrap
 
 def is_stepwise(link: Link, platform: str) -> bool:
     """Whether to run piece by piece. A long program repeats few pieces, which compile sooner than the whole."""
-    return platform in ITEMWISE or link.operations > _MOST_IN_ONE
+    return platform in ITEMWISE or link.operations > _MOST_IN_ONE or is_watched()
 
 
 def compile_pieces(

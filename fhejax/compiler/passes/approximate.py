@@ -15,6 +15,7 @@ from fhejax.compiler.approximation.idioms import Idioms
 from fhejax.compiler.approximation.rules import APPROXIMATED, Rules
 from fhejax.compiler.approximation.softmax import Softmaxes
 from fhejax.compiler.approximation.tracking import Tracked, Tracker, constant
+from fhejax.compiler.approximation.twins import Twins
 from fhejax.compiler.approximation.views import Value
 from fhejax.compiler.checks import on_encrypted_arrays
 from fhejax.compiler.compilation import Compilation, Report
@@ -136,7 +137,8 @@ class _Run:
         self.error: float | None = 0.0
         self._values: dict[Var, Any] = {}
         self.carries = Carries(self.rules, guesses, self._value, search)
-        self.jaxpr = retrace(self.rewriter, self._program)
+        self.twins = Twins(compilation, idioms.softmaxes.keys())
+        self.jaxpr = self.twins.detach(retrace(self.rewriter, self._program), self.rewriter.materials)
 
     def result(self) -> Compilation:
         """The compilation after the pass."""
@@ -148,7 +150,7 @@ class _Run:
             jaxpr=self.jaxpr,
             materials=self.rewriter.materials,
             workspace=self.compilation.workspace
-            | {"fit_error": self.error, "fit_curves": self.rules.fitter.curves},
+            | {"fit_error": self.error, "twins": self.twins, "fit_curves": self.rules.fitter.curves},
             reports=(
                 *self.compilation.reports,
                 Report("", notes.total(), notes.total(), decisions=tuple(lines)),
@@ -166,6 +168,7 @@ class _Run:
                 operands = list(map(self._value, eqn.invars))
                 self._values.update(zip(eqn.outvars, self._visit(eqn, operands, softmaxes), strict=True))
         results = [self._result(self.rules.emit(self._value(x)), x.aval.dtype) for x in jaxpr.outvars]
+        results += self.twins.collect(self._values)
         self._values.clear()
         return results
 

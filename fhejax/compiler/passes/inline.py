@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 
 from fhejax._jax import JaxprEqn, is_random_key, open_jaxpr, scan_counts
 from fhejax.compiler.compilation import Compilation
-from fhejax.compiler.ir import hints
+from fhejax.compiler.ir import hints, marks
 from fhejax.compiler.ir.concrete import compute
 from fhejax.compiler.ir.evaluate import at, evaluate
 from fhejax.compiler.ir.primitives import roll_p
@@ -46,14 +46,14 @@ def has_expansion(name: str) -> bool:
 
 def inline(compilation: Compilation) -> Compilation:
     """Look through calls, unroll loops or mark their blocks, pick or merge branches, and recognise `jnp.roll`."""
-    return rewrite(compilation, {}, default=_rule)
+    return marks.numbered(rewrite(compilation, {}, default=_rule), marks.ARRAY)
 
 
 def tidy(compilation: Compilation) -> Compilation:
     """For a pass that has called jax.numpy: flatten those calls, and drop what it left unused."""
     compilation = sweep(compilation)
     if any(eqn.primitive.name in _RULES for eqn in compilation.jaxpr.eqns):
-        return sweep(inline(compilation).replace(reports=compilation.reports))
+        return sweep(rewrite(compilation, {}, default=_rule).replace(reports=compilation.reports))
     return compilation
 
 
@@ -77,7 +77,7 @@ def _enter(rewriter: Rewriter, closed: Any, *operands: Any, keep_line: bool = Fa
     caller = source_info_util.current()
 
     def visit(eqn: JaxprEqn, *values: Any) -> Any:
-        with at(caller if keep_line else eqn.source_info):
+        with at(caller if keep_line else marks.inside(caller, eqn.source_info)):
             result = _rule(rewriter, eqn, *values)
             result = Kept(rewriter.keep(eqn, *values)) if result is NotImplemented else result
         result = result.result if isinstance(result, Kept) else result

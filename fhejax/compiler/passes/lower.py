@@ -16,7 +16,7 @@ from fhejax.ckks.inputs import check_fits
 from fhejax.ckks.parameters import Parameters
 from fhejax.ckks.values import Ciphertext, Encoded, same_scale, show_scale
 from fhejax.compiler.compilation import MAIN_KEY, Compilation
-from fhejax.compiler.ir import loops, slots
+from fhejax.compiler.ir import loops, marks, slots
 from fhejax.compiler.ir.keys import SymbolicKeys
 from fhejax.compiler.ir.primitives import argument_p, opaque_p
 from fhejax.compiler.ir.rewrite import Rewriter, rewrite
@@ -54,7 +54,8 @@ def lower(compilation: Compilation) -> Compilation:
         return result.replace(scale=scale)
 
     schedule = compilation.replace(stages={}, reports=(), schedule=None)
-    return tidy(rewrite(compilation, dict.fromkeys(slots.DIALECT, rule))).replace(schedule=schedule)
+    lowered = rewrite(marks.numbered(compilation, marks.SLOTS), dict.fromkeys(slots.DIALECT, rule))
+    return tidy(lowered).replace(schedule=schedule)
 
 
 class _Step:
