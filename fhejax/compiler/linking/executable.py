@@ -1,5 +1,6 @@
 """Calling a linked program: on arrays, or as one primitive under the user's jit and vmap."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,9 +17,12 @@ from fhejax.ckks.needs import KeyName, galois_element
 from fhejax.compiler.ir import loops
 from fhejax.compiler.ir.evaluate import read, rebind
 from fhejax.compiler.ir.primitives import argument_p, key_p
-from fhejax.compiler.linking import pieces, stepwise
-from fhejax.compiler.linking.chunks import chunk_size, in_chunks
+from fhejax.compiler.linking import budget, pieces, stepwise
+from fhejax.compiler.linking.chunks import batch_working, chunk_size, in_chunks
+from fhejax.compiler.linking.hosting import to_device
 from fhejax.compiler.linking.link import Link, default_device, leaf_of
+from fhejax.compiler.linking.memory import Memory
+from fhejax.compiler.linking.residency import Residents
 from fhejax.compiler.linking.routes import Route, Routes, composed
 from fhejax.compiler.linking.varying import varying_results
 from fhejax.compiler.linking.watching import watched
@@ -62,6 +66,7 @@ class Executable:
     def __call__(self, operands: Sequence[Any], mapped: Mapped) -> list[Any]:
         """The flat results, each with the batch axis if any operand has it."""
         if (mesh := dispatch.mesh_for([*self._held, *operands])) is not None:
+            self.link.require_no_budget("run on a mesh")
             operands, mapped = self._with_held(operands, mapped)
             return mesh.run(self._task(mapped), operands)
         if any(isinstance(x, Tracer) for x in operands):
@@ -96,6 +101,8 @@ class Executable:
     def traceable(self, mapped: Mapped, platform: str | None = None) -> Callable[..., list[Any]]:
         """The program as a function for JAX to trace."""
 
+        self.link.require_no_budget("run under jax.jit")
+
         def step(eqn: JaxprEqn, *values: Any, backend: str | None) -> Any:
             if eqn.primitive.name == "mulhi" and values[0].dtype == jnp.uint64:  # from the pass "to_ring"
                 return modular.mulhi(*values)
@@ -106,7 +113,7 @@ class Executable:
             )
 
         def fhejax_program(*operands: Any) -> list[Any]:
-            item = functools.partial(self._evaluate, step, True)
+            item = functools.partial(self._evaluate, step, True, None)
             with registry.backend(None):
                 if not any(mapped):
                     return item(*operands)
@@ -128,7 +135,9 @@ class Executable:
     def _backend(self, eqn: JaxprEqn) -> str | None:
         return self._forced.get(eqn.primitive.name) or eqn.params.get("backend") or self._ambient
 
-    def _evaluate(self, step: Callable[..., Any], staged: bool, *operands: Any) -> list[Any]:
+    def _evaluate(
+        self, step: Callable[..., Any], staged: bool, residents: Residents | None, *operands: Any
+    ) -> list[Any]:
         link, params = self.link, self.link.compilation.params
         values = dict(zip(link.frontier, operands, strict=False))
         keys = dict(zip(self.key_names, operands[len(values) :], strict=False))
@@ -151,7 +160,8 @@ class Executable:
             return step(eqn, *given, backend=self._backend(eqn))
 
         results = link.compilation.jaxpr.outvars
-        loops.run_repeating(link.eqns, watched(visit), values, results, staged)
+        served = watched(visit) if residents is None else residents.serving(watched(visit))
+        loops.run_repeating(link.eqns, served, values, results, staged)
         return [jnp.asarray(read(values, atom)) for atom in results]
 
     def _stepwise(self, operands: Sequence[Any], mapped: Mapped, device: Any) -> list[Any]:
@@ -162,8 +172,36 @@ class Executable:
         types = {name: ShapedArray(x.shape[m:], x.dtype) for name, (x, m) in keys.items()}
         compile_pieces = functools.partial(stepwise.compile_pieces, self.link, types, self._backend, device)
         self._compiled.get((tuple(types.values()), device), compile_pieces)
-        item = functools.partial(self._evaluate, functools.partial(pieces.step, device=device), False)
-        return stepwise.item_by_item(self.link, item, operands, mapped, device)
+        step = functools.partial(pieces.step, device=device)
+        if self.link.budget is None:
+            item = functools.partial(self._evaluate, step, False, None)
+            return stepwise.item_by_item(self.link, item, operands, mapped, device)
+        plan = self._plan(operands, mapped, device)
+        hosted = {k: operands[k] for read in plan.itinerary.steps for k in read}
+        residents = Residents(plan.itinerary, hosted, plan.room(self.link.budget), device)
+        item = functools.partial(self._evaluate, step, False, residents)
+        with self.link.turns:  # or calls from two threads would each take the budget
+            results = stepwise.item_by_item(self.link, item, operands, mapped, device)
+            return jax.block_until_ready([to_device(y, device) for y in results])
+
+    def _plan(self, operands: Sequence[Any], mapped: Mapped, device: Any) -> budget.Plan:
+        items = operands[mapped.index(True)].shape[0] if any(mapped) else 1
+        scratch = functools.partial(self._scratch, registry.platform_name(device.platform))
+        make = functools.partial(
+            budget.plan, self.link, self.key_names, self.routes, operands, items, scratch
+        )
+        return self._compiled.get(("plan", mapped, tuple(x.shape for x in operands), device), make)
+
+    def memory(self, operands: Sequence[Any], mapped: Mapped) -> Memory:
+        """What a call on the default device takes, for operands of these types. It refuses a budget that is less."""
+        device = default_device()
+        plan = self._plan(operands, mapped, device)
+        if self.link.budget is not None:
+            plan.room(self.link.budget)
+        if not any(mapped) or stepwise.is_stepwise(self.link, device.platform):
+            return plan.memory
+        scratch = functools.partial(self._scratch, registry.platform_name(device.platform))
+        return dataclasses.replace(plan.memory, working=batch_working(self.link, operands, mapped, scratch))
 
 
 def executable(

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,11 +14,12 @@ from fhejax._progress import track
 from fhejax.compiler.checks import check_execution
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir import loops
-from fhejax.compiler.ir.evaluate import rebind, run, variables
+from fhejax.compiler.ir.evaluate import as_list, rebind, run, variables
 from fhejax.compiler.ir.primitives import argument_p, key_p, material_p
 from fhejax.compiler.linking import pieces
+from fhejax.compiler.linking.hosting import to_device, to_host
 from fhejax.compiler.linking.pieces import Once
-from fhejax.errors import UnsupportedError
+from fhejax.errors import InputError, UnsupportedError
 from fhejax.ring.primitive import Operation
 
 Leaf = tuple[int, int]  # a flat input's index, and which of its arrays
@@ -26,13 +28,20 @@ Leaf = tuple[int, int]  # a flat input's index, and which of its arrays
 class Link:
     """The equations that are left once the materials, and the inputs in `bound`, are known.
 
-    They read the values of `frontier`, which `prepare` computes: encoded weights, for the most part.
+    They read the values of `frontier`, which `prepare` computes: encoded weights, for the most part. Under a
+    `budget` of bytes, those go to the host as they are made.
     """
 
     def __init__(
-        self, compilation: Compilation, parent: "Link | None" = None, bound: Collection[int] = ()
+        self,
+        compilation: Compilation,
+        parent: "Link | None" = None,
+        bound: Collection[int] = (),
+        budget: int | None = None,
     ) -> None:
         self.compilation, self.parent = compilation, parent
+        self.budget: int | None = parent.budget if parent else budget
+        self.turns: Any = parent.turns if parent else threading.Lock()
         self.bound: frozenset[int] = frozenset(bound) | (parent.bound if parent else frozenset())
         self._ahead: list[JaxprEqn] = []
         self.eqns: list[JaxprEqn] = []
@@ -70,6 +79,7 @@ class Link:
             require_executable(self.compilation)
         values = dict(zip(self.parent.frontier if self.parent else (), inherited, strict=True))
         if is_traced((inherited, arguments)):
+            self.require_no_budget("be bound to traced values")
             run(self._ahead, functools.partial(self._visit, arguments, rebind), values, self.frontier)
             return tuple(values[var] for var in self.frontier)
         with eagerly():
@@ -78,13 +88,29 @@ class Link:
                 ((eqn, [atom.aval for atom in eqn.invars], None) for eqn in self._ahead), device
             )
             step = functools.partial(pieces.step, backend=None, device=device)
+            kept = set(self.frontier if self.budget is not None else ())
             with contextlib.closing(track(self._ahead, "Encoding weights")) as progress:
 
                 def visit(eqn: JaxprEqn, *operands: Any) -> Any:
-                    return self._visit(arguments, step, next(progress), *operands)
+                    next(progress)
+                    made = as_list(
+                        eqn, self._visit(arguments, step, eqn, *(to_device(x, device) for x in operands))
+                    )
+                    made = [
+                        to_host(x, device) if v in kept else x for v, x in zip(eqn.outvars, made, strict=True)
+                    ]
+                    return made if eqn.primitive.multiple_results else made[0]
 
                 run(self._ahead, visit, values, self.frontier)
-            return tuple(jax.device_put(values[var]) for var in self.frontier)
+            return tuple(values[var] if kept else jax.device_put(values[var]) for var in self.frontier)
+
+    def require_no_budget(self, action: str) -> None:
+        """For what only XLA can schedule."""
+        if self.budget is not None:
+            raise InputError(
+                f"a program with a memory budget moves its keys and weights from Python, and so cannot {action}.\n"
+                "  Call it directly, with any batch as leading axes, or leave out with_budget."
+            )
 
     def _visit(self, arguments: Any, step: Any, eqn: JaxprEqn, *operands: Any) -> Any:
         if eqn.primitive is material_p:

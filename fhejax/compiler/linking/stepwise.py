@@ -22,7 +22,7 @@ _MOST_IN_ONE = 256  # operations: enough for one bootstrap
 
 def is_stepwise(link: Link, platform: str) -> bool:
     """Whether to run piece by piece. A long program repeats few pieces, which compile sooner than the whole."""
-    return platform in ITEMWISE or link.operations > _MOST_IN_ONE or is_watched()
+    return platform in ITEMWISE or link.operations > _MOST_IN_ONE or is_watched() or link.budget is not None
 
 
 def compile_pieces(

@@ -1,0 +1,103 @@
+"""Keeping keys and encoded weights in host memory, and bringing each to the device for its use."""
+
+import bisect
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from fhejax._jax import JaxprEqn, Var
+from fhejax.compiler.ir import loops
+from fhejax.compiler.ir.evaluate import Visit, variables
+from fhejax.compiler.linking.hosting import to_device
+from fhejax.compiler.linking.routes import Route
+
+_AHEAD = 3  # how many later steps may have their materials on the way
+
+
+class Itinerary:
+    """The steps that read materials, in program order. `holders` names the materials that each variable stands for."""
+
+    def __init__(self, eqns: Sequence[JaxprEqn], holders: Mapping[Var, Sequence[int]]) -> None:
+        self.steps: list[tuple[int, ...]] = []
+        self.positions: dict[int, int] = {}  # by an equation's id
+        self._blocks: list[range] = []  # for each step, those of its loop
+        for part in loops.nest(eqns):
+            start = len(self.steps)
+            for eqn in part.block if isinstance(part, loops.Loop) else [part]:
+                if read := tuple({k: None for var in variables(eqn.invars) for k in holders.get(var, ())}):
+                    self.positions[id(eqn)] = len(self.steps)
+                    self.steps.append(read)
+            block = range(start, len(self.steps)) if isinstance(part, loops.Loop) else range(0)
+            self._blocks += [block] * (len(self.steps) - start)
+        self._uses: dict[int, list[int]] = {}
+        for position, step in enumerate(self.steps):
+            for material in step:
+                self._uses.setdefault(material, []).append(position)
+
+    def after(self, position: int) -> int:
+        """The step that most likely follows: a block repeats, and so does the program, for a batch."""
+        block = self._blocks[position]
+        return block.start if position + 1 == block.stop else (position + 1) % len(self.steps)
+
+    def distance(self, position: int, material: int) -> int:
+        """How many steps on a material is next read. What a running loop never reads comes after all that it does."""
+        uses, block = self._uses[material], self._blocks[position]
+        later = (
+            uses[at] if (at := bisect.bisect_left(uses, position)) < len(uses) else uses[0] + len(self.steps)
+        )
+        if not block or later in block:
+            return later - position
+        first = uses[min(bisect.bisect_left(uses, block.start), len(uses) - 1)]
+        return (first if first in block else later) - position + len(block)
+
+
+class Residents:
+    """One call's copies on the device, which never take more than `room` bytes.
+
+    A step's materials are leased from its launch until its result is ready. Any other copy may go, the one whose next
+    use is furthest first.
+    """
+
+    def __init__(self, itinerary: Itinerary, hosted: Mapping[int, jax.Array], room: int, device: Any) -> None:
+        self._itinerary, self._hosted, self._room, self._device = itinerary, hosted, room, device
+        self._numbers = {id(x): number for number, x in hosted.items()}
+        self._copies: dict[int, jax.Array] = {}
+        self._running: Any = None  # the result of the step that holds the lease
+
+    def serving(self, visit: Visit) -> Visit:
+        """`visit`, with each material on the device."""
+
+        def served(eqn: JaxprEqn, *operands: Any) -> Any:
+            if (position := self._itinerary.positions.get(id(eqn))) is None:
+                return visit(eqn, *operands)
+            jax.block_until_ready(self._running)
+            self._running = None
+            self._fetch_from(position)
+            self._running = visit(eqn, *map(self._copy, operands))
+            return self._running
+
+        return served
+
+    def _copy(self, x: Any) -> Any:
+        if isinstance(x, Route):
+            return Route([(element, self._copy(key)) for element, key in x.parts])
+        return self._copies[self._numbers[id(x)]] if id(x) in self._numbers else x
+
+    def _fetch_from(self, position: int) -> None:
+        """This step's materials, and then those of the next few for as long as they fit. Those arrive as it runs."""
+        itinerary, wanted, size = self._itinerary, dict[int, None](), 0
+        positions = itertools.accumulate(range(_AHEAD), lambda at, _: itinerary.after(at), initial=position)
+        for material in dict.fromkeys(k for at in positions for k in itinerary.steps[at]):
+            if (size := size + self._hosted[material].nbytes) > self._room:
+                break
+            wanted[material] = None
+        held = sum(self._hosted[material].nbytes for material in wanted.keys() | self._copies.keys())
+        for material in sorted(
+            self._copies.keys() - wanted.keys(), key=lambda k: -itinerary.distance(position, k)
+        ):
+            if held > self._room:
+                held -= self._copies.pop(material).nbytes
+        for material in (material for material in wanted if material not in self._copies):
+            self._copies[material] = to_device(self._hosted[material], self._device)

@@ -1,0 +1,45 @@
+"""What `Program.memory` and `Program.with_budget` are given."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from fhejax.ckks.keys import EvaluationKeys
+from fhejax.ckks.needs import KeyName, KeyNeeds, key_shape
+from fhejax.compiler.ir.primitives import argument_p
+from fhejax.compiler.linking.link import Link, leaf_of
+from fhejax.errors import InputError
+
+
+def checked_budget(nbytes: Any) -> int:
+    """A budget as an int."""
+    if isinstance(nbytes, bool) or not isinstance(nbytes, numbers.Real) or not 0 < float(nbytes) < np.inf:
+        raise InputError(f"a budget is a number of bytes, such as 4 * 2**30, not {nbytes!r}.")
+    return int(float(nbytes))
+
+
+def operand_types(
+    link: Link, needs: KeyNeeds, keys: EvaluationKeys | None, names: Sequence[KeyName], batch: Any
+) -> tuple[list[Any], tuple[bool, ...]]:
+    """The types of an executable's operands, and which have the batch axis: the encrypted arguments."""
+    if batch is not None and (
+        isinstance(batch, bool) or not isinstance(batch, numbers.Integral) or int(batch) < 1
+    ):
+        raise InputError(
+            f"batch is a number of items, 1 or more, or None for a call with no batch, not {batch!r}."
+        )
+    levels = dict(needs.entries)
+    shapes = (keys.entries[n].data.shape if keys else key_shape(needs.params, levels[n], n) for n in names)
+    types = [
+        *(var.aval for var in link.frontier),
+        *(jax.ShapeDtypeStruct(shape, np.uint64) for shape in shapes),
+    ]
+    mapped = [False] * len(types)
+    arguments = {leaf_of(eqn): eqn.outvars[0].aval for eqn in link.eqns if eqn.primitive is argument_p}
+    for aval in map(arguments.__getitem__, link.leaves):
+        mapped.append(batch is not None and aval.dtype == np.uint64)
+        types.append(jax.ShapeDtypeStruct((batch,) * mapped[-1] + aval.shape, aval.dtype))
+    return types, tuple(mapped)
