@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -16,8 +17,20 @@ from fhejax.ring.modular import add_mod, mul_constant
 from fhejax.ring.primitive import Operation, ShapeRule, expect, residues
 
 
+# Set while `fhe.sharded` traces its own shard_map, whose axes are not the user's to sum over.
+on_borrowed_axes: Any = jax.make_user_context(False)
+
+
 class Collective(Operation):
     """An operation whose result is the same on every device along the mesh axis `over`."""
+
+    def bind(self, *operands: Any, **params: Any) -> Any:
+        if on_borrowed_axes.value:
+            raise InputError(
+                f"this program holds a collective over {params['over']!r}, so it runs inside a jax.shard_map with "
+                "that axis. Call it there, and not on a whole sharded batch or directly under fhe.sharded."
+            )
+        return super().bind(*operands, **params)
 
     def varying(self, operands: frozenset[str], **params: Any) -> frozenset[str]:
         return operands - {params["over"]}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from fhejax._jax import JaxprEqn
+from fhejax.ckks.collectives import Collective
 from fhejax.compiler.analysis.costs import COUNTED, counts
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir.rewrite import Rewriter, rewrite
@@ -42,8 +43,8 @@ def check_operations(names: Collection[str]) -> None:
 class ToRing:
     """Expand the named operations, by default all of the ckks dialect, and any with a registered lowering.
 
-    Encoding stays whole, since it is done once. Fused kernels need whole operations, so the default pipeline
-    names none.
+    Encoding stays whole, since it is done once, and collectives have no form in the ring dialect. Fused kernels
+    need whole operations, so the default pipeline names none.
     """
 
     operations: Collection[str] | None = None
@@ -53,7 +54,8 @@ class ToRing:
 
     def __call__(self, compilation: Compilation) -> Compilation:
         whole = (name for name in OPERATIONS if name.startswith("ckks_") and name != "ckks_encode")
-        built_in = set(whole if self.operations is None else self.operations)
+        named = whole if self.operations is None else self.operations
+        built_in = {name for name in named if not isinstance(OPERATIONS[name], Collective)}
         before, chosen = counts(compilation), built_in | set(_lowerings)
         # A lowering may bind operations that are to be expanded in turn, or the one that it stands for.
         rounds: collections.Counter[str] = collections.Counter()

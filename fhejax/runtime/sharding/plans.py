@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fhejax._jax import x64
+from fhejax.ckks.collectives import on_borrowed_axes
 from fhejax.runtime.sharding.ways import Held, Part, Way
 
 
@@ -36,7 +37,8 @@ def make_plan(
     def on_each_device(fetch: Callable[[Part], Any], given: list[Any]) -> list[Any]:
         values = dict(zip(passing, given, strict=True))
         operands = [values.get(i, Held(i, x.shape, x.dtype, fetch)) for i, x in enumerate(types)]
-        return (way or Way)(axis).call(function, operands)
+        with on_borrowed_axes(True), jax.numpy_rank_promotion("allow"):
+            return (way or Way)(axis).call(function, operands)
 
     def mapped(body: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
         in_specs = [specs[i] for i in passing], [jax.P(axis) if deal else jax.P() for deal, _ in parts]
@@ -58,8 +60,7 @@ def make_plan(
 
     @x64
     def fhejax_sharded(given: list[Any], held: list[Any]) -> list[Any]:
-        with jax.numpy_rank_promotion("allow"):
-            results = mapped(body)(given, held)
+        results = mapped(body)(given, held)
         return [y[:size] for y in results] if any(result_spec) else results
 
     return Plan(jax.jit(fhejax_sharded), tuple(parts))

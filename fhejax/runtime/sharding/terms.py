@@ -57,5 +57,5 @@ class Terms(Way):
             drop=0,
             **plan | {"absent": absent},
         )
-        total = collectives.psum(partial, basis=gadget.q, over=self.axis)
+        total = collectives.psum.reference(partial, basis=gadget.q, over=self.axis)
         return primitives.rescale(total, basis=gadget.q, drop=drop) if drop else total
