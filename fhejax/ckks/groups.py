@@ -19,7 +19,7 @@ Table = Encoded | Sequence[Encoded | Sequence[Encoded]]
 
 @x64
 def sum_product_groups(terms: Ciphertext | Sequence[Ciphertext], plaintexts: Table) -> Ciphertext:
-    """y[g] = the sum over t of terms[t] * plaintexts[g][t], with the group axis first and no rescale.
+    """`y[g] = the sum over t of terms[t] * plaintexts[g][t]`, with the group axis first and no rescale.
 
     Either argument is nested lists, or one value whose leading batch axes are (t) or (g, t). Entries may be
     dense or compressed, and share one scale. The bits are those of `multiply` and `add`.
