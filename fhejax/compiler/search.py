@@ -8,7 +8,8 @@ from fhejax.ckks.presets import BOOTSTRAPPING, preset
 from fhejax.compiler import blocks
 from fhejax.compiler.analysis import noise
 from fhejax.compiler.analysis.costs import cost
-from fhejax.compiler.analysis.depth import Demands
+from fhejax.compiler.analysis.depth import depth_of, fitted_depth
+from fhejax.compiler.analysis.sampling import remembering
 from fhejax.compiler.compilation import Compilation, Report
 from fhejax.compiler.ir import loops
 from fhejax.compiler.ir.state import has_bootstraps
@@ -19,10 +20,12 @@ from fhejax.errors import DepthError, Error, ParameterError, RangeError, Unsuppo
 
 _SHALLOW = 20  # no chain this short is worth the gigabytes of a bootstrap's keys
 _DEEPEST = 36  # levels of 2^40 in the bootstrap's ring; a loop that needs more is not unrolled
+_HOPELESS = 117  # levels: the largest secure modulus, 3523 bits, holds no more at the least scale
 _MOST_UNROLLED = 256  # turns of a loop that outruns the chain, and whose block is refused
 _FOR_BLOCKS = {"inline", "loops", "approximate", "pack", "bootstraps"}
 
 
+@remembering()
 def run_cheapest(pipeline: Pipeline, compilation: Compilation) -> Compilation:
     """`pipeline.run`, with a block repeated for each loop that outruns the chain, and in the cheapest way found."""
     try:
@@ -77,13 +80,16 @@ def _unrolled(pipeline: Pipeline, compilation: Compilation) -> Compilation:
         return pipeline.run(compilation)
     front = pipeline.until("parameters")
     can_bootstrap = "bootstraps" in front.names and compilation.options.security == 128
-    try:
-        best = _on_one_chain(front, compilation)
-    except DepthError:
-        if not can_bootstrap:
-            raise
+    if "pack" in front.names[1:]:  # the passes before it do not depend on the parameters
+        last = front.names[front.names.index("pack") - 1]
+        compilation, front = front.until(last).run(compilation), front.since(last)
+    best = None
+    if not can_bootstrap or fitted_depth(compilation) <= _HOPELESS:
+        with contextlib.suppress(*[DepthError] * can_bootstrap):
+            best = _on_one_chain(front, compilation)
+    if best is None:
         best = _with_bootstraps(front, compilation, "no secure chain is deep enough")
-    if can_bootstrap and not has_bootstraps(best) and (depth := Demands(best).depth) > _SHALLOW:
+    if can_bootstrap and not has_bootstraps(best) and (depth := depth_of(best)) > _SHALLOW:
         with contextlib.suppress(Error):
             other = _with_bootstraps(front, compilation, f"it costs less than {depth} levels")
             assert other.params is not None

@@ -8,7 +8,7 @@ import numpy as np
 
 from fhejax._jax import Jaxpr, JaxprEqn, Var
 from fhejax.compiler.analysis.intervals import Ball, through_clear, through_slots
-from fhejax.compiler.analysis.simulate import calibration, run_clear
+from fhejax.compiler.analysis.sampling import largest_sampled
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir import hints, loops, slots
 from fhejax.compiler.ir.evaluate import evaluate
@@ -29,28 +29,17 @@ class Bounds:
         self.inputs, self.options = compilation.inputs, compilation.options
         self.balls: dict[Var, Ball] = {}
         self.calibrated: dict[Var, float] = {}
-        self._sampled: dict[Var, float] = {}
         self._materials = compilation.materials
         self.interior = interior(compilation.jaxpr)
         self._shifted = _shifted_into_fits(compilation.jaxpr)
-        for sample, moment in calibration(compilation):
-            run_clear(
-                compilation,
-                sample,
-                lambda eqn, value: self._observe(eqn.outvars[0], value),
-                lambda eqn, value: self._observe(eqn.invars[1], value),
-                moment,
-            )
+        sampled = largest_sampled(compilation, _calibratable(compilation.jaxpr) - self.interior)
+        self._sampled = {var: size * self.options.margin for var, size in sampled.items()}
         with np.errstate(all="ignore"):
             evaluate(compilation.jaxpr, self._visit)
 
     def magnitude(self, var: Var) -> float | None:
         """The largest absolute value in any slot, if it is bounded."""
         return self.balls[var].magnitude if var in self.balls else None
-
-    def _observe(self, var: Var, value: np.ndarray) -> None:
-        limit = float(np.max(np.abs(value), initial=0)) * self.options.margin
-        self._sampled[var] = max(self._sampled.get(var, 0), limit)
 
     def _visit(self, eqn: JaxprEqn, *operands: Any) -> Any:
         balls = [Ball.point(x) if isinstance(x, np.ndarray) else x for x in operands]
@@ -109,7 +98,7 @@ class Bounds:
         return through_slots(eqn, *operands)
 
     def _narrowed(self, var: Var, ball: Ball | None) -> Ball | None:
-        limit = None if var in self.interior or var in self._shifted else self._sampled.get(var)
+        limit = None if var in self._shifted else self._sampled.get(var)
         if limit is None or (ball is not None and ball.magnitude <= limit):
             return ball
         self.calibrated[var] = limit
@@ -133,6 +122,14 @@ def interior(jaxpr: Jaxpr) -> set[Var]:
         ):
             inside.add(eqn.outvars[0])
     return inside
+
+
+def _calibratable(jaxpr: Jaxpr) -> set[Var]:
+    """The results of slots equations, and those of their clear operands that are computed."""
+    eqns = [eqn for eqn in jaxpr.eqns if eqn.primitive in slots.DIALECT]
+    operands = {eqn.invars[1] for eqn in eqns if eqn.primitive in slots.WITH_CLEAR_OPERAND}
+    known = {eqn.outvars[0] for eqn in jaxpr.eqns if eqn.primitive is material_p}
+    return {eqn.outvars[0] for eqn in eqns} | (operands - known)
 
 
 def _shifted_into_fits(jaxpr: Jaxpr) -> set[Var]:

@@ -2,11 +2,12 @@
 
 import math
 
-from fhejax._jax import JaxprEqn
+from fhejax._jax import JaxprEqn, Var
 from fhejax.ckks.parameters import Parameters
 from fhejax.compiler.analysis.bounds import bounds
 from fhejax.compiler.compilation import Compilation
-from fhejax.compiler.ir import slots
+from fhejax.compiler.ir import hints, slots
+from fhejax.compiler.ir.evaluate import variables
 from fhejax.compiler.ir.source import where
 from fhejax.compiler.ir.state import states
 from fhejax.errors import RangeError
@@ -57,6 +58,24 @@ class Demands:
             if size > 255
         )
         return max([0, *needs])
+
+
+def depth_of(compilation: Compilation) -> int:
+    """`Demands.depth` alone, which needs no bounds."""
+    return max((-state.settled for state in states(compilation).values()), default=0)
+
+
+def fitted_depth(compilation: Compilation) -> int:
+    """The levels that the series of a program in the array dialect take in a row. Packing adds more."""
+    depths: dict[Var, int] = {}
+    for eqn in compilation.jaxpr.eqns:
+        own = (eqn.invars[1].aval.shape[0] - 1).bit_length() if eqn.primitive is hints.chebyshev_p else 0
+        depths.update(
+            dict.fromkeys(
+                eqn.outvars, own + max((depths.get(var, 0) for var in variables(eqn.invars)), default=0)
+            )
+        )
+    return max(depths.values(), default=0)
 
 
 DRIFT = 1.001  # a pending value's capacity differs a little from that of the level below

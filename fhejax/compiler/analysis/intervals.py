@@ -72,7 +72,9 @@ def through_slots(eqn: JaxprEqn, *operands: Ball) -> Ball:
     if primitive is slots.linear_p:
         return _bilinear(functools.partial(slots.apply_diagonals, offsets=eqn.params["offsets"]), *operands)
     if primitive in (slots.multiply_p, slots.multiply_plain_p):
-        period = eqn.outvars[0].aval.size
+        period, y = eqn.outvars[0].aval.size, operands[1]
+        if y.centre.size == 1 and not y.radius.any():
+            return Ball(x.centre * y.centre, x.radius * np.abs(y.centre))
         a, b = (Ball(*(slots.tile(part, period) for part in ball)) for ball in operands)
         return product(a, a if x is operands[1] else b)
     centre = compute(eqn, *(ball.centre for ball in operands))

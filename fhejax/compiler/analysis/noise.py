@@ -28,6 +28,9 @@ from fhejax.ring.sampling import SIGMA
 # A rounding error times the secret is, in a slot, a product of two Gaussians. It passes 12 times its root mean
 # square with probability 2e-10.
 TAIL = 12
+_POOLED = (
+    1 << 15
+)  # so many errors are a random stretch of one pool, since drawing would take most of the time
 _FLOAT = 2.0**-51  # the relative error of encoding and decoding in float64
 
 
@@ -95,6 +98,7 @@ class _Walk:
         self.params, self.sizes = params, Sizes.of(params)
         self.bounds, self.states = bounds(compilation), states(compilation)
         self.random = np.random.default_rng(0)
+        self._pool = np.zeros(0, complex)
         self.errors: list[float] = []
         self.entering: dict[
             tuple[int, int], float
@@ -193,7 +197,9 @@ class _Walk:
         floating = _FLOAT * self.bounds.balls[clear].magnitude
         if eqn.primitive is slots.add_plain_p:
             return np.add(*slots.aligned(error, self._fresh(eqn.outvars[0], rounding / own + floating)))
-        unit = self._fresh(eqn.outvars[0], rounding / self.sizes.scale + floating)
+        unit = self._fresh(
+            clear if clear.aval.size == 1 else eqn.outvars[0], rounding / self.sizes.scale + floating
+        )
         fresh = np.multiply(*slots.aligned(self._spread(eqn), unit))
         if eqn.primitive is slots.multiply_plain_p:
             return np.multiply(*slots.aligned(error, self._values(clear))) + fresh
@@ -219,8 +225,16 @@ class _Walk:
         return centre + signs * radius
 
     def _fresh(self, var: Var, size: float) -> np.ndarray:
-        parts = self.random.standard_normal((*self.shape, var.aval.size, 2))
-        return parts.view(complex)[..., 0] * (size / math.sqrt(2))
+        shape = (*self.shape, var.aval.size)
+        if (count := math.prod(shape)) < _POOLED:
+            return self._normal(count).reshape(shape) * (size / math.sqrt(2))
+        if len(self._pool) < 4 * count:
+            self._pool = self._normal(max(4 * count, 1 << 20))
+        start = self.random.integers(len(self._pool) - count)
+        return self._pool[start : start + count].reshape(shape) * (size / math.sqrt(2))
+
+    def _normal(self, count: int) -> np.ndarray:
+        return self.random.standard_normal(2 * count).view(complex)
 
     def _finish(self, eqn: JaxprEqn, blocks: Any) -> None:
         entries = np.concatenate([slots.tile(x, eqn.params["period"]) for x in blocks], axis=-1)

@@ -1,5 +1,7 @@
 """Running a program in the clear."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -96,6 +98,8 @@ def run_clear(
         elif eqn.primitive in loops.MARKERS:
             result = operands[0] if moment is None else moment.value(eqn, operands)
             result = compute(eqn, result) if eqn.primitive in slots.DIALECT else result
+        elif eqn.primitive in slots.DIALECT:
+            result = eqn.primitive.impl(*operands, **eqn.params)
         else:
             result = compute(eqn, *operands)
         if watch is not None and eqn.primitive in slots.DIALECT:
@@ -111,15 +115,21 @@ def run_clear(
     return [read(values, atom) for atom in compilation.jaxpr.outvars]
 
 
+def magnitude(value: np.ndarray) -> float:
+    """The largest absolute value, or NaN if there is one."""
+    return float(np.abs(value).max(initial=0))
+
+
 def simulate(compilation: Compilation, arguments: Sequence[np.ndarray]) -> list[Any]:
     """The flat results of the program's schedule. A value beyond its calibrated range or its level is an error."""
     schedule = compilation.schedule or compilation
     steps = [eqn.outvars[0] for eqn in schedule.jaxpr.eqns if eqn.primitive in slots.DIALECT]
     calibrated = dict(zip(steps, schedule.workspace.get("calibrated", ()), strict=False))
+    capacities = functools.cache(schedule.params.capacity) if schedule.params else None
 
     def watch(eqn: JaxprEqn, value: np.ndarray) -> None:
-        largest, limit = np.max(np.abs(value), initial=0), calibrated.get(eqn.outvars[0], np.inf)
-        if not np.isfinite(value).all():
+        largest, limit = magnitude(value), calibrated.get(eqn.outvars[0], np.inf)
+        if not math.isfinite(largest):
             raise RangeError(
                 f"a value at {where(eqn.source_info)} is not finite, and only finite numbers can be encoded.\n"
                 "  Look for a division by zero or a NaN among the clear values. Mask it before it meets an encrypted "
@@ -136,7 +146,7 @@ def simulate(compilation: Compilation, arguments: Sequence[np.ndarray]) -> list[
                 f"{eqn.params['bound']:g}.\n  Calibrate on samples like this one, or raise margin=."
             )
         level, scale = eqn.params["level"], eqn.params["scale"]
-        if schedule.params and scale and largest > (capacity := schedule.params.capacity(level, scale)):
+        if capacities and scale and largest > (capacity := capacities(level, scale)):
             raise RangeError(
                 f"a value of {largest:.3g} at {where(eqn.source_info)} would overflow: level {level} holds up "
                 f"to {capacity:.3g}.\n  Declare the inputs' range=, so that the compiler leaves room."
@@ -159,6 +169,8 @@ def simulate(compilation: Compilation, arguments: Sequence[np.ndarray]) -> list[
 
 
 def _require_within(eqn: JaxprEqn, value: np.ndarray, limits: np.ndarray) -> None:
+    if limits.shape[-1] == 1 and limits[0, 0] <= value.min() and value.max() <= limits[1, 0]:
+        return
     (low, high), kind = slots.tile(limits, len(value)), eqn.params["kind"]
     size = np.maximum(np.abs(low), np.abs(high))
     # An input may pass its range by a float32 rounding, and a polynomial of high degree magnifies that.

@@ -6,6 +6,7 @@ operands are already compressed, and it evaluates in the clear at little cost: t
 Every equation has the parameters `level` and `scale` of its result, which are None until a pass assigns them.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
-from fhejax.circuits.bsgs import Plan, arrange
+from fhejax.circuits.bsgs import Plan
 from fhejax.compiler.ir.primitives import define
 
 DIALECT: set[Primitive] = set()
@@ -32,9 +33,10 @@ def tile(x: Any, period: int) -> np.ndarray:
 
 
 def aligned(*operands: Any) -> list[np.ndarray]:
-    """The operands repeated to their longest period."""
-    period = max(np.shape(x)[-1] for x in operands)
-    return [tile(x, period) for x in operands]
+    """The operands repeated to their longest period, but for those of period 1, which broadcast."""
+    arrays = list(map(np.asarray, operands))
+    period = max([x.shape[-1] for x in arrays])
+    return [x if x.shape[-1] in (1, period) else tile(x, period) for x in arrays]
 
 
 def _joined(*operands: ShapedArray, **_: Any) -> ShapedArray:
@@ -128,16 +130,14 @@ def apply_diagonals(x: np.ndarray, diagonals: np.ndarray, *, offsets: tuple[int,
 def _linear(
     x: np.ndarray, diagonals: np.ndarray, *, offsets: tuple[int, ...], plan: Plan | None
 ) -> np.ndarray:
-    if plan is None or diagonals.ndim > 2:
-        return apply_diagonals(x, diagonals, offsets=offsets)
-    period = max(x.shape[-1], diagonals.shape[-1])
-    diagonals = tile(diagonals, period)
-    babies = np.stack([tile(np.roll(x, step, axis=-1), period) for step in plan.babies], axis=-2)
-    groups = arrange(diagonals, plan.table(offsets, x.shape[-1]), plan.giants)
-    rolled = (
-        np.roll((babies * g).sum(axis=-2), step, axis=-1) for step, g in zip(plan.giants, groups, strict=True)
-    )
-    return sum(rolled)  # type: ignore[return-value]
+    if plan is not None:
+        _require_reach(plan, offsets, x.shape[-1])
+    return apply_diagonals(x, diagonals, offsets=offsets)
+
+
+@functools.lru_cache(maxsize=256)
+def _require_reach(plan: Plan, offsets: tuple[int, ...], period: int) -> None:
+    plan.table(offsets, period)
 
 
 # linear[offsets, plan](x, diagonals[K, r]): the sum over k of diagonals[k] * rotate(x, offsets[k]).

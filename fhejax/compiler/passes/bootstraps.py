@@ -8,7 +8,7 @@ from fhejax.circuits.bootstrapping import LEAST_BOUND
 from fhejax.ckks.parameters import Parameters
 from fhejax.compiler.analysis import costs
 from fhejax.compiler.analysis.bounds import bounds, forget
-from fhejax.compiler.analysis.depth import DRIFT, Demands, too_large
+from fhejax.compiler.analysis.depth import DRIFT, Demands, depth_of, too_large
 from fhejax.compiler.analysis.placed_loops import with_loops
 from fhejax.compiler.analysis.placement import Node, NoPlacement, needs, place
 from fhejax.compiler.compilation import Compilation
@@ -69,12 +69,12 @@ def bootstraps(compilation: Compilation) -> Compilation:
 
 
 def _fits(compilation: Compilation, params: Parameters) -> bool:
-    top, demands = fixed_top(compilation), Demands(compilation)
+    top = fixed_top(compilation)
     available = (params.depth if top is None else top) - compilation.options.spare_levels
     return (
         not loops.has_loops(compilation.jaxpr.eqns)
-        and demands.depth <= available
-        and not demands.overflow(params, available)
+        and depth_of(compilation) <= available
+        and not Demands(compilation).overflow(params, available)
     )
 
 
