@@ -74,6 +74,7 @@ class _Batch:
     hosted: bool
     tree: Any = None
     arrays: list[Any] = dataclasses.field(default_factory=list)
+    parts: list[list[Any]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -151,7 +152,8 @@ class _Launcher:
         if is_traced(values):
             raise InputError("program.map cannot be traced. Under jax.vmap, call the program itself.")
         items, cut = _leading_axis({i: x.batch_shape for i, x in secret.items()})
-        if self._any_size or not items:
+        placed = any(map(_is_spread, jax.tree.leaves([secret[i] for i in cut])))  # by the caller, on a mesh
+        if self._any_size or placed or not items:
             items, cut = None, set()
         elif self._size is None:
             parts = -(-sum(secret[i].nbytes for i in cut) // _PIECE_BYTES)
@@ -199,10 +201,15 @@ class _Launcher:
 
     @x64
     def _assemble(self, batch: _Batch, start: int, outputs: list[Any]) -> list[Any]:
-        if batch.items in (None, self._size):
+        if batch.items is None or batch.items == self._size:
             return outputs
         # A result that is the argument itself would be donated with the next cut, while we still wait for it.
         self._placed = {k: x for k, x in self._placed.items() if not any(x is y for y in outputs)}
+        if any(map(_is_spread, outputs)):  # JAX chooses where the whole lies, so no buffer can be made ahead
+            batch.parts.append(outputs)
+            if start + len(outputs[0]) < batch.items:
+                return []
+            return [jnp.concatenate(parts)[: batch.items] for parts in zip(*batch.parts, strict=True)]
         wholes = batch.arrays or [_empty_like(y, (batch.items, *y.shape[1:])) for y in outputs]
         return [_paste(whole, y, start) for whole, y in zip(wholes, outputs, strict=True)]
 
@@ -218,9 +225,12 @@ def _leading_axis(shapes: Mapping[int, tuple[int, ...]]) -> tuple[int | None, se
     return batch[0], {i for i, shape in shapes.items() if len(shape) == len(batch) and shape[0] == batch[0]}
 
 
+def _is_spread(x: Any) -> bool:
+    return isinstance(x, jax.Array) and x.sharding.num_devices > 1
+
+
 def _empty_like(x: jax.Array, shape: Any) -> jax.Array:
-    devices = x.devices()
-    return jnp.zeros(shape, x.dtype, device=devices.pop() if x.committed and len(devices) == 1 else None)
+    return jnp.zeros(shape, x.dtype, device=x.device if x.committed else None)
 
 
 @functools.partial(jax.jit, donate_argnums=0, keep_unused=True)

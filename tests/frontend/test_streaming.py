@@ -99,6 +99,16 @@ def test_several_arguments_vary_broadcast_or_are_shared(place, size):
     assert_same(list(run(place(xs), y=ys[1], shift=shift)), [program(x, ys[1], shift) for x in xs])
 
 
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_pieces_run_on_a_mesh():
+    mesh, batches = jax.make_mesh((2,), ("batch",)), [encrypt(mixed(), n) for n in (6, 2)]
+    program, y = mixed().bind(shift=np.zeros(4)), encrypt(mixed())
+    wanted, spread = [program(x, y) for x in batches], jax.NamedSharding(mesh, jax.P("batch"))
+    with fhe.sharded(mesh):
+        assert_same(list(program.map(batches, y=y, batch_size=4)), wanted)
+    assert_same(list(program.map(jax.device_put(batches[1:], spread), y=y, batch_size=4)), wanted[1:])
+
+
 def test_a_source_may_refill_its_array():
     batches = [encrypt(square(), 3, seed=i) for i in range(6)]
     program = fhe.jit(lambda x: x, params=TINY).compile(batches[0].spec)
