@@ -30,7 +30,10 @@ from fhejax.errors import Error, InputError
 from fhejax.frontend.advice import Advised
 from fhejax.frontend.arguments import Identities, admit, rename
 from fhejax.frontend.arrays import wrap
+from fhejax.frontend.client import Client
+from fhejax.frontend.error_trace import ErrorTrace, check_item, check_traceable, error_trace
 from fhejax.frontend.interface import Interface, public_spec
+from fhejax.frontend.profiling import Profile, profile
 from fhejax.frontend.simulation import simulate
 from fhejax.frontend.streaming import stream
 from fhejax.frontend.summary import Summary, summarize
@@ -265,6 +268,30 @@ class Program(Advised):
         call = functools.partial(program, **{name: shared[name] for name in secret})
         names = [name for name in program._open_names() if name not in shared]
         return stream(call, names, batches, batch_size, prefetch)
+
+    def profile(self, *args: Any, keys: EvaluationKeys | None = None, **kwargs: Any) -> Profile:
+        """Time a call with these arguments, and share its time among the layers and the kinds of operation."""
+        call = functools.partial(self, *args, keys=keys, **kwargs)
+        return profile(self._static.link, dict(self._static.backend), call)
+
+    def error_trace(
+        self, client: Client, /, *args: Any, keys: EvaluationKeys | None = None, **kwargs: Any
+    ) -> ErrorTrace:
+        """For debugging: encrypt these clear arguments, run, and decrypt after each layer to see where precision goes.
+
+        It makes the keys unless they are given or bound. Its figures are raw decryptions: keep them private.
+        """
+        check_traceable(self.compilation, client)
+        code, given = self._static.code, self._flatten(args, kwargs)
+        check_item(self.compilation, self._bound | given)
+        encrypted = [
+            client.encrypt(given[i], spec) if i in given else None for i, spec in enumerate(code.inputs)
+        ]
+        named = dict(zip(self.signature.names, self.signature.arguments.unflatten(encrypted), strict=True))
+        if keys is None and self._keys is None:
+            keys = client.evaluation_keys(code.needs)
+        call = functools.partial(self, keys=keys, **{name: named[name] for name in self._open_names()})
+        return error_trace(self.compilation, client, self._bound | given, call)
 
     def __repr__(self) -> str:
         params = self.compilation.params
