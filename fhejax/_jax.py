@@ -104,12 +104,13 @@ def array_type(shape: tuple[int, ...], dtype: Any, varying: frozenset[str] = fro
     return jax.core.ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=manual)
 
 
-_partitioned: Any = jax.make_user_context(False)
+# Whether what is being lowered or run spans several devices.
+partitioned: Any = jax.make_user_context(False)
 
 
 def can_multiply_high() -> bool:
     """Whether `lax.mulhi` compiles here. Before JAX 0.12.1 it fails in a program for several devices."""
-    return jax.__version_info__ >= (0, 12, 1) or not (_partitioned.value or manual_axes())
+    return jax.__version_info__ >= (0, 12, 1) or not (partitioned.value or manual_axes())
 
 
 @x64
@@ -121,7 +122,7 @@ def lower_as(function: Callable[..., Any], multiple_results: bool, ctx: Any, *va
     if varying_axes(ctx.avals_in):
         plain = jax.sharding.ManualAxisType()
         ctx = ctx.replace(avals_in=[aval.update(manual_axis_type=plain) for aval in ctx.avals_in])
-    with ambient_mesh(None), _partitioned(getattr(ctx.module_context.axis_context, "num_devices", 2) > 1):
+    with ambient_mesh(None), partitioned(getattr(ctx.module_context.axis_context, "num_devices", 2) > 1):
         return mlir.lower_fun(function, multiple_results=multiple_results)(ctx, *values)
 
 

@@ -17,11 +17,13 @@ class Task:
 
     `function(platform)` takes the operands and returns a list of arrays, all of which have the leading batch
     axis if any operand is `mapped`. The `lasting` operands, keys and weights, come back in later calls.
+    A program too long to compile whole also has `item`, which runs one item an operation at a time.
     """
 
     function: Callable[[str | None], Callable[..., list[Any]]]
     mapped: tuple[bool, ...]
     lasting: tuple[bool, ...]
+    item: Callable[..., list[Any]] | None = None
     plans: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
 

@@ -99,7 +99,7 @@ class Operation(Primitive):
     @x64
     def _run(self, *operands: jax.Array, **params: Any) -> Any:
         with jax.disable_jit(False):  # binding again without jit would recurse
-            return self._jitted(**params)(*operands)
+            return self._call(operands, params)
 
     @x64
     def _abstract_eval(self, *operands: ShapedArray, backend: str | None, **params: Any) -> Any:

@@ -17,6 +17,7 @@ from fhejax.ring import dispatch, registry
 from fhejax.runtime.sharding import placement
 from fhejax.runtime.sharding.limbs import Limbs
 from fhejax.runtime.sharding.plans import Plan, make_plan
+from fhejax.runtime.sharding.steps import in_rounds
 from fhejax.runtime.sharding.terms import Terms
 from fhejax.runtime.sharding.ways import Way
 
@@ -59,6 +60,7 @@ class Sharded:
     batch: tuple[str, ...]
     way: type[Way] | None = None
     axis: str | None = None
+    agreed: bool = False  # whether the processes have compared their operands already
 
     @functools.cached_property
     def automatic(self) -> Any:
@@ -98,8 +100,12 @@ class Sharded:
     ) -> list[Any]:
         mesh = self.automatic
         lasting = tuple(kept and not m for kept, m in zip(task.lasting, task.mapped, strict=True))
-        placement.require_agreement(operands, lasting, mesh)
+        if not self.agreed:
+            placement.require_agreement(operands, lasting, mesh)
         operands = self._padded(operands, mapped, size)
+        if task.item is not None:
+            results = self._in_steps(task, operands, lasting)
+            return [y[:size] for y in results] if size % self.groups else results
         plan = self._plan(task, mapped, size, operands, lasting)
         passing = [
             placement.place(x, NamedSharding(mesh, jax.P(self.batch) if m else jax.P()))
@@ -111,6 +117,20 @@ class Sharded:
             for deal, indices in plan.parts
         ]
         return plan.function(passing, parts)
+
+    def _in_steps(self, task: dispatch.Task, operands: Sequence[Any], lasting: tuple[bool, ...]) -> list[Any]:
+        assert task.item is not None
+        mesh = self.automatic
+        by_batch, whole = NamedSharding(mesh, jax.P(self.batch or None)), NamedSharding(mesh, jax.P())
+
+        def placed(x: Any, mapped: bool, kept: bool) -> Any:
+            if kept:  # keys and tables of diagonals are left to their operations, which may need only parts
+                return x if x.ndim == 4 else placement.held([x], None, mesh, None)
+            return placement.place(x, by_batch if mapped else whole)
+
+        given = list(map(placed, operands, task.mapped, lasting))
+        with ambient_mesh(dataclasses.replace(self, agreed=True)), registry.backend(None):
+            return in_rounds(task.item, given, task.mapped, self.groups, by_batch)
 
     def _padded(self, operands: Sequence[Any], mapped: tuple[bool, ...], size: int) -> list[Any]:
         def pad(x: Any) -> Any:
