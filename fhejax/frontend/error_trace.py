@@ -254,12 +254,12 @@ def _fits(
     hosts, host = {}, -1
     for step in step_of.values():
         hosts[step] = host = step if step in shown else host
-    eqns = twins.exact.jaxpr.eqns
+    eqns = twins.fitted.eqns
     owner: dict[Var, int | None] = {}
     for eqn in eqns:
         own = step_of.get(marks.number(eqn.source_info, marks.ARRAY), -1)
         owner |= dict.fromkeys(eqn.outvars, None if eqn.primitive in loops.MARKERS else hosts.get(own))
-    leaving = set(variables(twins.exact.jaxpr.outvars))
+    leaving = set(variables(twins.fitted.outvars))
     leaving |= {
         x for eqn in eqns if eqn.outvars for x in variables(eqn.invars) if owner[x] != owner[eqn.outvars[0]]
     }

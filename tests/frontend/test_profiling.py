@@ -141,7 +141,7 @@ def test_noise_shows_where_it_arises():
 def test_the_error_of_a_fit_is_told_from_noise():
     def model(x):
         y = fhe.approximate(jnp.tanh, degree=3)(x)
-        return y + x
+        return (y.reshape(2, 2) + x.reshape(2, 2)).ravel()
 
     program, trace = traced(model, X)
     off = worst(program.simulate(X), np.tanh(X) + X)
@@ -182,6 +182,16 @@ def test_a_softmax_may_subtract_another_maximum(width):
     errors, (exact,) = twins.errors([x])
     assert worst(exact, np.exp(x) / np.exp(x).sum()) < 1e-14
     assert 0 < max(map(max, errors.values())) < 1e-5
+
+
+def test_a_fit_that_takes_in_a_later_reshape_keeps_its_error():
+    def model(x):
+        y = jnp.tanh(x)
+        return y.reshape(2, 2).sum(0)
+
+    program = fhe.jit(model, params=TINY, atol=0.05).compile(SPEC)
+    rows = program.error_trace(client(TINY, 0), X, keys=all_keys(0)).rows
+    assert "tanh" in rows[1].line and all(0 < step.fit < 0.05 for step in rows[1:])
 
 
 def test_a_wrong_call_names_its_cure():

@@ -38,13 +38,13 @@ class Twins:
     def detach(self, jaxpr: Jaxpr, materials: Mapping[str, Any]) -> Jaxpr:
         """The traced program without those results."""
         count = len(self.exact.jaxpr.outvars)
-        self._fitted, self._materials = jaxpr.replace(outvars=jaxpr.outvars[:count]), materials
+        self.fitted, self._materials = jaxpr.replace(outvars=jaxpr.outvars[:count]), materials
         self._twins = dict(zip(self._variables, jaxpr.outvars[count:], strict=True))
-        return self._fitted
+        return self.fitted
 
     @x64
     def errors(self, arguments: Sequence[np.ndarray]) -> tuple[dict[Var, list[float]], list[Any]]:
-        """For the exact variables, each turn's worst error as a share of the largest entry. Then the exact results."""
+        """By variable of `fitted`, each turn's worst error as a share of the largest entry. Then the exact results."""
         fitted: dict[Var, list[Any]] = {var: [] for var in self._twins.values()}
         errors: dict[Var, list[float]] = collections.defaultdict(list)
 
@@ -63,8 +63,9 @@ class Twins:
             return value
 
         with np.errstate(all="ignore"):
-            _run_in_double(self._fitted, self._materials, arguments, keep)
-            return errors, _run_in_double(self.exact.jaxpr, self.exact.materials, arguments, compare)
+            _run_in_double(self.fitted, self._materials, arguments, keep)
+            results = _run_in_double(self.exact.jaxpr, self.exact.materials, arguments, compare)
+        return {self._twins[var]: found for var, found in errors.items()}, results
 
 
 def share(errors: Any, values: Any) -> float:
