@@ -22,7 +22,9 @@ from fhejax.compiler.analysis.costs import counts
 from fhejax.compiler.compilation import MAIN_KEY, Compilation, Report, Signature
 from fhejax.compiler.ir.keys import key_needs
 from fhejax.compiler.linking.executable import executable
-from fhejax.compiler.linking.link import Link, require_executable
+from fhejax.compiler.linking.hosting import to_host
+from fhejax.compiler.linking.link import Link, default_device, require_executable
+from fhejax.compiler.linking.memory import Memory
 from fhejax.compiler.linking.routes import Routes, find_routes
 from fhejax.compiler.passes.select_kernels import Backend, choices
 from fhejax.compiler.specs import Encrypted, Public, by_spec
@@ -30,6 +32,7 @@ from fhejax.errors import Error, InputError
 from fhejax.frontend.advice import Advised
 from fhejax.frontend.arguments import Identities, admit, rename
 from fhejax.frontend.arrays import wrap
+from fhejax.frontend.budgets import checked_budget, operand_types
 from fhejax.frontend.client import Client
 from fhejax.frontend.error_trace import ErrorTrace, check_item, check_traceable, error_trace
 from fhejax.frontend.interface import Interface, public_spec
@@ -46,7 +49,7 @@ _CALL = inspect.signature(lambda *args, keys=None, **kwargs: None)
 class _Code:
     """What a program shares with all that are bound or relinked from it."""
 
-    def __init__(self, compilation: Compilation) -> None:
+    def __init__(self, compilation: Compilation, budget: int | None = None) -> None:
         self.compilation, self.lock = compilation, threading.Lock()
         self.inputs, self.outputs = (
             tuple(map(public_spec, specs)) for specs in (compilation.inputs, compilation.outputs)
@@ -55,7 +58,7 @@ class _Code:
         self.trees = dict(
             zip(compilation.signature.names, compilation.signature.arguments.children(), strict=True)
         )
-        self.link = Link(compilation)
+        self.link = Link(compilation, budget=budget)
         self.prepared: tuple[Any, ...] | None = None
 
     @functools.cached_property
@@ -185,6 +188,23 @@ class Program(Advised):
         """The same program on another back end: a name, or a dict by operation. No pass runs again."""
         return self._copy(dataclasses.replace(self._static, backend=tuple(choices(backend).items())))
 
+    def memory(self, batch: int | None = None) -> Memory:
+        """The device memory that a call takes, on `batch` items if given. It needs no key, and encodes nothing."""
+        static, needs = self._static, self._static.code.needs
+        used, names, routes = (
+            (None, tuple(name for name, _ in needs.entries), ())
+            if self._keys is None
+            else self._select_keys(self._keys, Identities(static.identities))
+        )
+        run = executable(static.link, names, routes, dict(static.backend))
+        return run.memory(*operand_types(static.link, needs, used, names, batch))
+
+    def with_budget(self, nbytes: int) -> "Program":
+        """The same program within `nbytes` of device memory. Its weights and bound keys live in pinned host memory."""
+        code = _Code(self.compilation, checked_budget(nbytes))
+        program = self.tree_unflatten(_Static(code, code.link, self._static.backend), (None, None, {}))
+        return program.bind(**self.bindings)
+
     def bind(self, keys: EvaluationKeys | None = None, **public: Any) -> "Program":
         """The program with its keys or some clear arguments fixed. Those are checked and encoded now, once."""
         code, identities = self._static.code, Identities(self._static.identities)
@@ -210,6 +230,9 @@ class Program(Advised):
             )
         if keys is not None:
             program._keys = self._select_keys(keys, identities)[0]
+        if code.link.budget is not None:
+            program.memory()  # which refuses a budget that is too small
+            program._keys = jax.tree.map(functools.partial(to_host, device=default_device()), program._keys)
         return program
 
     def __call__(self, *args: Any, keys: EvaluationKeys | None = None, **kwargs: Any) -> Any:
@@ -223,11 +246,17 @@ class Program(Advised):
             i: admit(code.inputs[i], x, code.owners[i], identities)
             for i, x in self._flatten(args, kwargs).items()
         }
+        if link.budget is not None and code.needs.entries and (keys is not None or self._keys is None):
+            raise InputError(
+                "a program with a memory budget keeps its keys on the host. Bind them, and drop your own copy: "
+                "program = program.bind(keys); del keys."
+            )
         fixed = self._fixed(keys, identities)
         run = executable(link, fixed.key_names, fixed.routes, dict(self._static.backend))
         operands = [(admitted[i][0][k], admitted[i][1]) for i, k in link.leaves]
         staged = (fixed.traced or is_traced(operands)) and is_staging()
         if staged:
+            link.require_no_budget("run under jax.jit")
             _refuse_closure(fixed.arrays)
         if staged or fixed.traced:
             operands = [(x, ()) for x in fixed.arrays] + operands
