@@ -65,6 +65,8 @@ nav:
       - functions.md
       - bootstrapping.md
       - streaming.md
+      - memory.md
+      - profiling.md
       - files.md
       - security.md
       - performance.md

@@ -319,7 +319,7 @@ class Program(Advised):
         named = dict(zip(self.signature.names, self.signature.arguments.unflatten(encrypted), strict=True))
         if keys is None and self._keys is None:
             keys = client.evaluation_keys(code.needs)
-        call = functools.partial(self, keys=keys, **{name: named[name] for name in self._open_names()})
+        call = functools.partial(self.bind(keys), **{name: named[name] for name in self._open_names()})
         return error_trace(self.compilation, client, self._bound | given, call)
 
     def __repr__(self) -> str:

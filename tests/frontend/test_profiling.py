@@ -194,6 +194,13 @@ def test_a_fit_that_takes_in_a_later_reshape_keeps_its_error():
     assert "tanh" in rows[1].line and all(0 < step.fit < 0.05 for step in rows[1:])
 
 
+def test_a_budget_changes_no_row(unit_times):
+    small, x = net().with_budget(net().memory().least), encrypted(net())
+    assert small.bind(all_keys(0)).profile(x).rows == net().profile(x, keys=all_keys(0)).rows
+    trace = small.error_trace(client(TINY, 0), X, keys=all_keys(0))
+    assert len(trace.rows) == 4 and trace.error < 1e-7
+
+
 def test_a_wrong_call_names_its_cure():
     program, owner, x = net().bind(all_keys(0)), client(TINY, 0), encrypted(net())
     loaded = fhe.loads(fhe.dumps(net()), allow_insecure=True)

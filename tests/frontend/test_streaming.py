@@ -109,6 +109,11 @@ def test_pieces_run_on_a_mesh():
     assert_same(list(program.map(jax.device_put(batches[1:], spread), y=y, batch_size=4)), wanted[1:])
 
 
+def test_a_program_with_a_budget_streams():
+    x, small = encrypt(square(), 3), square().with_budget(square().bind(all_keys(0)).memory(2).total)
+    assert_same(list(small.map([x], keys=all_keys(0), batch_size=2)), [square()(x, keys=all_keys(0))])
+
+
 def test_a_source_may_refill_its_array():
     batches = [encrypt(square(), 3, seed=i) for i in range(6)]
     program = fhe.jit(lambda x: x, params=TINY).compile(batches[0].spec)
