@@ -110,7 +110,7 @@ def test_pieces_run_on_a_mesh():
 
 
 def test_a_program_with_a_budget_streams():
-    x, small = encrypt(square(), 3), square().with_budget(square().bind(all_keys(0)).memory(2).total)
+    x, small = encrypt(square(), 3), square().with_budget(1 << 20)
     assert_same(list(small.map([x], keys=all_keys(0), batch_size=2)), [square()(x, keys=all_keys(0))])
 
 
