@@ -33,7 +33,10 @@ plugins:
         python:
           options:
             docstring_style: null
-            filters: ["!^_", "!^tree_"]
+            filters:
+              - "!^_"
+              # Members that the package's own modules share. They are no promise: tests/test_public_names.py reads this.
+              - "!^(blocks|bounds|check|check_level|check_range|collect|core_rank|covers|data_shape|divisor|fetch|flood|lookup|mark_encrypted|narrow|noting|operand|trace_roles|tree_flatten|tree_unflatten)$"
             inherited_members: true
             merge_init_into_class: true
             separate_signature: true

@@ -49,4 +49,8 @@ def show_bytes(size: float) -> str:
 def show_level(level: int, depth: int) -> str:
     """A level as a gauge, with what it means."""
     gauge = "●" * level + "○" * (depth - level) + " " if 0 < depth <= 32 else ""
-    return f"{gauge}{level} of {depth}: {level} more product{'s' * (level != 1)} can follow one another"
+    return (
+        f"{gauge}{level} of {depth}: "
+        + {0: "no product", 1: "1 product"}.get(level, f"{level} products in a row")
+        + " can follow"
+    )

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class _Task:
     done: int = 0
 
 
-def track(iterable: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+def track(iterable: Iterable[T], description: str, total: int | None = None) -> Generator[T, None, None]:
     """The items, with a bar if they take long and someone is watching. `FHEJAX_PROGRESS=0` turns bars off.
 
     Loop over it with a `for` statement: Python 3.11 keeps the iterator of a failed comprehension, and so its bar.
@@ -136,7 +136,7 @@ def _bars(tasks: list[_Task]) -> Any:
     for task in tasks:
         if task is tasks[0] or now - task.started >= _DELAY:
             count = f"{task.done}/{task.total}" if task.total is not None else str(task.done)
-            bar = ProgressBar(task.total, task.done, width=30)
+            bar = ProgressBar(task.total, task.done, width=30, style="grey62")  # visible on light and dark
             table.add_row(Text(task.description), bar, count, f"{now - task.started:.0f} s")
     return table
 

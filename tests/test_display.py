@@ -34,7 +34,7 @@ def values():
             np.full((2, 3), 0.123456), range=UNIT, batch_dims=1
         ),
         "2 arrays of 9 numbers": owner.encrypt(tree, fhe.Encrypted.tree(tree)),
-        "●○○ 1 of 3: 1 more product can": fhe.ckks.drop_to_level(x, 1),
+        "●○○ 1 of 3: 1 product can": fhe.ckks.drop_to_level(x, 1),
         "3: relinearize": fhe.ckks.multiply(x, x),
         "scale|2^40|data|uint64[4, 128] in ntt form, 4 KiB": fhe.ckks.encode([0.123456], TINY),
         "rotation keys|2, by -1, 2|other keys|relinearize": owner.evaluation_keys(

@@ -4,6 +4,7 @@ import io
 import math
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,9 +13,11 @@ from matplotlib.figure import Figure
 import fhejax as fhe
 from fhejax import plot
 from fhejax.compiler.specs import Layout
+from fhejax.frontend.error_trace import ErrorTrace, Step
 from tests.support import DEEP, TINY, UNIT
 
 SPEC = fhe.Encrypted((4,), range=UNIT)
+BOOTSTRAPPING = fhe.Parameters(slots=8, depth=2, bootstrap=True, insecure=True)
 
 
 def drawn(function, *args):
@@ -57,12 +60,38 @@ def test_a_layout_shows_entries_copies_and_spare_slots():
 
 
 def test_a_schedule_falls_by_rescales_and_rises_by_bootstraps():
-    params = fhe.Parameters(slots=8, depth=2, bootstrap=True, insecure=True)
-    program = fhe.jit(lambda x: x**8, params=params).compile(SPEC)
+    program = fhe.jit(lambda x: x**8, params=BOOTSTRAPPING).compile(SPEC)
     ax = drawn(plot.schedule, program)
     assert points(ax, "bootstrap")[:, 1].tolist() == [2] * program.counts["bootstrap"] == [2]
     assert len(points(ax, "encrypted product")) == 3
     assert points(ax, "input or result")[-1, 1] == program.interface.outputs.level
+
+
+def test_a_schedule_marks_only_the_relinearizations_that_run():
+    spec = fhe.Encrypted((8, 8), range=UNIT)
+    program = fhe.jit(lambda x: (x * x).sum(1), params=TINY).compile(spec)
+    assert len(points(drawn(plot.schedule, program), "relinearize")) == program.counts["relinearize"] == 1
+
+
+def test_a_repeated_block_is_shaded():
+    def rounds(x):
+        return jax.lax.fori_loop(0, 40, lambda _, x: 1 - x * x / 2, x)
+
+    program = fhe.jit(rounds, params=BOOTSTRAPPING).compile(SPEC)
+    for function in (plot.schedule, plot.precision):
+        assert any(box.get_label().startswith("repeated") for box in drawn(function, program).patches)
+
+
+def test_a_measured_trace_is_drawn_by_layer():
+    rows = (
+        Step("Net/$x^$", "a.py:1", False, None, 2, 1.0, 2**-25, 0.0),
+        Step("", "a.py:2", True, None, 2, 1.0, 2**-19, None),
+        Step("", "a.py:3", False, None, 1, 1.0, 2**-18, 2**-10),
+    )
+    ax = drawn(plot.precision, ErrorTrace(rows, 1e-3, 1e-5, 1e-3, None))
+    assert [line.get_xydata().tolist() for line in ax.lines] == [[[0, 25], [1, 19], [2, 18]], [[2, 10]]]
+    assert points(ax, "bootstrap").tolist() == [[1, 19]]
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["$x^$", "a.py:2", "a.py:3"]
 
 
 def test_a_fit_is_the_one_that_the_program_runs(fitted):

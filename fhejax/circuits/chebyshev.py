@@ -21,21 +21,21 @@ def polynomial(
     coefficients: Any,
     keys: KeySource | None = None,
     *,
-    interval: tuple[float, float] = (-1, 1),
+    range: tuple[float, float] = (-1, 1),
     scale: float | None = None,
 ) -> Ciphertext:
-    """The sum of coefficients[k] * T_k in every slot, as `numpy.polynomial.Chebyshev(coefficients, interval)`.
+    """The sum of coefficients[k] * T_k in every slot, as `numpy.polynomial.Chebyshev(coefficients, range)`.
 
-    Degree d takes d.bit_length() levels, and one more unless `interval` has width 2. The result is relinearized,
-    at `scale` or else its level's own. Zero coefficients cost nothing. Every slot must lie in `interval`.
+    Degree d takes d.bit_length() levels, and one more unless `range` has width 2. The result is relinearized,
+    at `scale` or else its level's own. Zero coefficients cost nothing. Every slot must lie in `range`.
     """
     require_ntt("polynomial", ciphertext("polynomial", x))
     require_relinearized("polynomial", x)
-    series, ends = as_numbers(coefficients), as_numbers(interval)
+    series, ends = as_numbers(coefficients), as_numbers(range)
     if series.ndim != 1 or not series.size:
         raise InputError(f"polynomial takes a list of Chebyshev coefficients, not shape {series.shape}.")
     if ends.shape != (2,) or np.iscomplexobj(ends) or ends[0] >= ends[1]:
-        raise InputError(f"interval is (low, high) with low below high, not {interval!r}.")
+        raise InputError(f"a range is (low, high) with low below high, not {range!r}.")
     if scale is not None and not (isinstance(scale, numbers.Real) and 1 <= scale < math.inf):
         raise InputError(f"a scale is a finite number of 1 or more, such as 2.0**40, not {scale!r}.")
     if not 0.25 < x.scale / x.params.scales[x.level] < 4:

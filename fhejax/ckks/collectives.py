@@ -16,7 +16,6 @@ from fhejax.ring import Basis
 from fhejax.ring.modular import add_mod, mul_constant
 from fhejax.ring.primitive import Operation, ShapeRule, expect, residues
 
-
 # Set while `fhe.sharded` traces its own shard_map, whose axes are not the user's to sum over.
 on_borrowed_axes: Any = jax.make_user_context(False)
 

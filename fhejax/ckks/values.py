@@ -148,7 +148,12 @@ class Ciphertext(Polynomials):
             "ckks.subtract and ckks.multiply, or client.encrypt for an array whose operators manage the levels."
         )
 
-    __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = __add__
+    def __radd__(self, other: Any) -> Any:
+        return (
+            NotImplemented if isinstance(other, list) else self + other
+        )  # `a_list += batch` extends the list
+
+    __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = __add__
     __truediv__ = __pow__ = __neg__ = __add__
 
     def _facts(self) -> Rows:

@@ -24,7 +24,7 @@ from fhejax.compiler.passes.ranges import ranges
 from fhejax.compiler.passes.relinearize import Relinearize
 from fhejax.compiler.passes.rescale import Rescale
 from fhejax.compiler.passes.scales import scales
-from fhejax.compiler.passes.select_kernels import SelectKernels, register_implementation
+from fhejax.compiler.passes.select_kernels import SelectKernels
 from fhejax.compiler.passes.to_ring import ToRing, register_lowering
 from fhejax.compiler.pipeline import Pipeline, default_pipeline
 from fhejax.compiler.text import from_text, to_graph, to_python, to_text
@@ -61,7 +61,6 @@ __all__ = [
     "polynomials",
     "precision",
     "ranges",
-    "register_implementation",
     "register_lowering",
     "register_rule",
     "rewrite",

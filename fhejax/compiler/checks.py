@@ -42,9 +42,9 @@ def _at(eqn: JaxprEqn, finding: str) -> str:
     return f"`{name}` at {where(eqn.source_info)} {finding}"
 
 
-def check_structure(compilation: Compilation) -> list[str]:
+def check_structure(program: Any) -> list[str]:
     """Every value is defined once and before its use, and arguments, materials and results fit their specs."""
-    compilation = compilation_of(compilation, "check_structure")
+    compilation = compilation_of(program, "check_structure")
     jaxpr, found = compilation.jaxpr, _misfit_materials(compilation)
     if jaxpr.invars or jaxpr.constvars:
         found.append(
@@ -124,9 +124,9 @@ def on_encrypted_arrays(compilation: Compilation) -> list[JaxprEqn]:
     return found
 
 
-def check_semantics(compilation: Compilation) -> list[str]:
+def check_semantics(program: Any) -> list[str]:
     """Every operation has a known meaning, and those on encrypted arrays have a rule."""
-    compilation = compilation_of(compilation, "check_semantics")
+    compilation = compilation_of(program, "check_semantics")
     found = [
         _at(eqn, f"has no known meaning: {eqn.params['reason']}")
         for eqn in compilation.jaxpr.eqns
@@ -144,12 +144,12 @@ def check_semantics(compilation: Compilation) -> list[str]:
 
 
 @x64
-def check_mathematics(compilation: Compilation, keys: EvaluationKeys | None = None) -> list[str]:
+def check_mathematics(program: Any, keys: EvaluationKeys | None = None) -> list[str]:
     """Levels and scales are assigned and agree, bounded values fit, and `keys`, if given, are enough.
 
     It recomputes each level and scale from the operands' own, and shares no code with the passes that set them.
     """
-    compilation = compilation_of(compilation, "check_mathematics")
+    compilation = compilation_of(program, "check_mathematics")
     if not isinstance(keys, EvaluationKeys | None):
         raise InputError(f"keys= takes the result of client.evaluation_keys(...), not {type(keys).__name__}.")
     params, schedule = compilation.params, compilation.schedule or compilation
@@ -254,9 +254,9 @@ def _recompute(
     return problems, components
 
 
-def check_execution(compilation: Compilation) -> list[str]:
+def check_execution(program: Any) -> list[str]:
     """Every operation has an implementation, and every material a binding. Linking insists on this one."""
-    compilation = compilation_of(compilation, "check_execution")
+    compilation = compilation_of(program, "check_execution")
     eqns = compilation.jaxpr.eqns
     found = [
         refusals.message(eqn.params["name"], eqn.params["reason"], where(eqn.source_info))

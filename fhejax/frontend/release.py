@@ -24,6 +24,7 @@ class Release:
     """
 
     error_bound: float
+    _: dataclasses.KW_ONLY
     bits: int = 30
     queries: int = 1
 

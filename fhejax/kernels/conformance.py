@@ -112,7 +112,9 @@ def _choose(backend: str, operations: Collection[str] | None, among: Iterable[Ca
     return chosen
 
 
-def check(backend: str, operations: Collection[str] | None = None, degrees: Sequence[int] = (4096,)) -> int:
+def check(
+    backend: str, operations: Collection[str] | None = None, *, degrees: Sequence[int] = (4096,)
+) -> int:
     """Compare `backend` with the reference bit for bit, and return the number of cases that passed.
 
     `operations` defaults to all that the back end implements. Raises `ConformanceError` at the first
@@ -159,7 +161,7 @@ def measure(backend: str, case: Case, *, chain: int = 20, repeats: int = 10) -> 
 
 
 def benchmark(
-    backend: str, gadget: Gadget, operations: Collection[str] | None = None, batch: tuple[int, ...] = ()
+    backend: str, gadget: Gadget, operations: Collection[str] | None = None, *, batch: tuple[int, ...] = ()
 ) -> dict[str, Timing]:
     """`measure` each operation once, at the sizes of `gadget`, such as `params.gadget(params.depth)`."""
     firsts: dict[str, Case] = {}

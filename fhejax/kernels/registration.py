@@ -16,10 +16,14 @@ def register(operation: str, backend: str) -> Callable[[Implementation], Impleme
     It takes the primitive's operands and parameters, and may return `NotImplemented` to leave a case to the
     default. Registering clears JAX's caches, so that an edited kernel replaces the one already compiled.
     """
+    if not isinstance(backend, str):
+        raise InputError("register takes two names, and decorates a function: @register(operation, backend).")
     if operation not in OPERATIONS:
         raise InputError(f"there is no primitive named {operation!r}. Choose from {sorted(OPERATIONS)}.")
 
     def decorate(implementation: Implementation) -> Implementation:
+        if not callable(implementation):
+            raise InputError(f"register decorates a function, not {type(implementation).__name__}.")
         registry.register(operation, backend, implementation)
         jax.clear_caches()
         return implementation

@@ -13,7 +13,9 @@ from fhejax.compiler.analysis import noise
 from fhejax.compiler.compilation import Compilation, compilation_of
 from fhejax.compiler.ir import slots
 from fhejax.compiler.ir.loops import repetitions
+from fhejax.compiler.ir.state import states
 from fhejax.errors import InputError
+from fhejax.frontend.error_trace import ErrorTrace
 from fhejax.frontend.program import Program
 from fhejax.plot.axes import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY, axes, legend, whole_ticks
 
@@ -49,7 +51,7 @@ def schedule(program: Program | Compilation, *, ax: "Axes | None" = None) -> "Ax
     ]
     ax.add_collection(LineCollection(edges, colors=GREY, linewidths=0.6, alpha=0.6, zorder=0))
     _shade_loops(ax, compilation)
-    _mark(ax, steps, [level for _, level in places.values()])
+    _mark(ax, compilation, steps, [level for _, level in places.values()])
     ax.set(xlabel="step", ylabel="level (rescales left)")
     whole_ticks(ax.xaxis, ax.yaxis)
     legend(ax)
@@ -88,11 +90,14 @@ def fit(program: Program | Compilation, index: int = 0, *, ax: "Axes | None" = N
     return ax
 
 
-def precision(program: Program | Compilation, *, ax: "Axes | None" = None) -> "Axes":
+def precision(program: Program | Compilation | ErrorTrace, *, ax: "Axes | None" = None) -> "Axes":
     """The estimated bits after the binary point that are right at each step, in the worst slot.
 
     The steps show the scheme's noise. A dashed line shows `program.estimated_error`, which adds that of any fits.
+    For the result of `program.error_trace`, it draws what was measured instead, by the user's layers.
     """
+    if isinstance(program, ErrorTrace):
+        return _measured(program, ax)
     compilation, steps = _steps(program, "fhe.plot.precision")
     assert compilation.params is not None
     errors = noise.estimate_steps(compilation, compilation.params)
@@ -105,11 +110,31 @@ def precision(program: Program | Compilation, *, ax: "Axes | None" = None) -> "A
     bits = [_bits(errors.get(eqn.outvars[0], math.nan)) for eqn in steps]
     ax.plot(bits, color=GREY, linewidth=0.6, alpha=0.6, zorder=0)
     _shade_loops(ax, compilation)
-    _mark(ax, steps, bits)
+    _mark(ax, compilation, steps, bits)
     ax.axhline(_bits(total), color=RED, linestyle="--", label=f"result: within {total:.1e}")
     ax.set(xlabel="step", ylabel="bits: -log2 of the error")
     whole_ticks(ax.xaxis)
     legend(ax)
+    return ax
+
+
+def _measured(trace: ErrorTrace, ax: Any) -> Any:
+    ax = axes(ax, f"Measured precision: the result is off by {trace.error:.1e}", 3.6)
+    noises = [_bits(row.noise) for row in trace.rows]
+    ax.plot(noises, "o-", color=BLUE, markersize=4, label="against noise")
+    if fits := [(i, _bits(row.fit)) for i, row in enumerate(trace.rows) if row.fit]:
+        ax.plot(*zip(*fits, strict=True), "s-", color=ORANGE, markersize=4, label="against fits")
+    if at := [i for i, row in enumerate(trace.rows) if row.bootstrap]:
+        ax.scatter(
+            at, [noises[i] for i in at], 120, RED, marker="*", linewidths=0, zorder=3, label="bootstrap"
+        )
+    named = list(enumerate(row.layer.rpartition("/")[2] or row.line for row in trace.rows))
+    named = named[:: len(named) // 24 + 1]
+    ax.set_xticks(
+        [i for i, _ in named], [name for _, name in named], rotation=30, ha="right", size=8, parse_math=False
+    )
+    ax.set_ylabel("leading bits that are right")
+    legend(ax, pad=5)
     return ax
 
 
@@ -145,10 +170,17 @@ def _shade_loops(ax: Any, compilation: Compilation) -> None:
         start = end
 
 
-def _mark(ax: Any, steps: Sequence[JaxprEqn], heights: Sequence[float]) -> None:
+def _mark(ax: Any, compilation: Compilation, steps: Sequence[JaxprEqn], heights: Sequence[float]) -> None:
     """A marker for each step that costs something, by its kind."""
     size = float(np.clip(3000 / len(steps), 4, 40))
+    known = states(compilation)
+    kinds = [  # a value that has two components already is not relinearized again
+        None
+        if eqn.primitive is slots.relinearize_p and known[eqn.invars[0]].components == 2
+        else eqn.primitive
+        for eqn in steps
+    ]
     for label, (primitives, colour, marker) in _KINDS.items():
-        if at := [i for i, eqn in enumerate(steps) if eqn.primitive in primitives]:
+        if at := [i for i, kind in enumerate(kinds) if kind in primitives]:
             area = 120 if label == "bootstrap" else size
             ax.scatter(at, [heights[i] for i in at], area, colour, marker=marker, linewidths=0, label=label)

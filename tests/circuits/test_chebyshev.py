@@ -57,7 +57,7 @@ def test_sparse_and_complex_coefficients(coefficients):
 @pytest.mark.parametrize("interval, levels", [((0, 2), 4), ((-8, 4), 5)])
 def test_an_interval_and_a_scale(interval, levels):
     fit, values = Chebyshev.interpolate(np.tanh, 15, interval), np.linspace(*interval, 8)
-    y, got = evaluated(fit.coef, values, interval=interval, scale=2.0**39)
+    y, got = evaluated(fit.coef, values, range=interval, scale=2.0**39)
     assert (y.level, y.scale) == (PARAMS.depth - levels, 2.0**39)
     assert worst(got, fit(values)) < 1e-8
 
@@ -85,8 +85,8 @@ def test_the_same_bits_under_jit_and_vmap():
         ([[1, 2]], {}, "list of Chebyshev coefficients"),
         ([1, np.nan], {}, "finite"),
         (np.ones(129), {}, "takes 8 levels.*7 left"),
-        (np.ones(128), {"interval": (0, 1)}, "takes 8 levels"),
-        ([1, 1], {"interval": (1, 1)}, "low below high"),
+        (np.ones(128), {"range": (0, 1)}, "takes 8 levels"),
+        ([1, 1], {"range": (1, 1)}, "low below high"),
         ([1, 1], {"scale": -1}, "a scale is"),
     ],
 )

@@ -13,6 +13,7 @@ import pytest
 import fhejax as fhe
 from tests.circuits.integers import in_integers
 from tests.docs import operations_page
+from tests.test_public_names import exports
 
 ROOT = pathlib.Path(__file__).parents[2]
 QUICK = ("README.md", "docs/programs.md")
@@ -68,8 +69,5 @@ def test_the_site_builds_with_every_public_name(tmp_path):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     reference = "".join(path.read_text() for path in tmp_path.glob("api/*.html"))
-    modules = (fhe, fhe.circuits, fhe.ckks, fhe.compiler, fhe.kernels, fhe.plot, fhe.ring)
-    names = [
-        f"{m.__name__}.{x}" for m in modules for x in m.__all__ if not isinstance(getattr(m, x), type(m))
-    ]
+    names = [name for name, x in exports().items() if not isinstance(x, type(fhe))]
     assert [name for name in names if f'id="{name}"' not in reference] == []

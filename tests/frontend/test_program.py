@@ -166,9 +166,7 @@ def test_back_ends_are_chosen_by_name_and_never_stale(owner):
     calls = []
 
     def register(label):
-        fhe.compiler.register_implementation(
-            "ckks_add", "counting", lambda *_, **__: calls.append(label) or NotImplemented
-        )
+        fhe.kernels.register("ckks_add", "counting")(lambda *_, **__: calls.append(label) or NotImplemented)
 
     register("first")
     function, x = fhe.jit(lambda x, y: x + y), owner.encrypt(X[0, 0], TOP)

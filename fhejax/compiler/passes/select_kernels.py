@@ -1,7 +1,7 @@
 """Choosing each operation's implementation."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from fhejax._jax import JaxprEqn
@@ -13,19 +13,6 @@ from fhejax.ring import registry
 from fhejax.ring.primitive import OPERATIONS
 
 Backend = str | Mapping[str, str] | None
-
-
-def register_implementation(operation: str, backend: str, implementation: Callable[..., Any]) -> None:
-    """Implement a ring or ckks primitive as `implementation(*operands, **params)`, in the back end so named.
-
-    It must give the reference's bits, or return NotImplemented for a case that it does not cover.
-    """
-    check_operations([operation])
-    if not isinstance(backend, str) or not callable(implementation):
-        raise InputError(
-            "register_implementation takes an operation's name, a back end's name and a function."
-        )
-    registry.register(operation, backend, implementation)
 
 
 def choices(backend: Backend) -> dict[str, str]:
