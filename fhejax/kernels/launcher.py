@@ -101,7 +101,8 @@ def through_jax_triton(
     kernel: Kernel, grid: Grid, operands: Sequence[Any], result: jax.ShapeDtypeStruct, capability: int
 ) -> jax.Array:
     """The supported way to call Triton from JAX. It compiles when lowered, and keeps no cache on disk."""
-    jax_triton = _import_jax_triton()
+    import jax_triton
+
     options: dict[str, Any] = {"out_shape": result, "enable_fp_fusion": False}
     if jax_triton.__version_info__ >= (0, 4):
         options = {"out_type": result, "backend_options": {"enable_fp_fusion": False}}
@@ -117,18 +118,14 @@ def through_jax_triton(
     )
 
 
-@functools.cache
-def _import_jax_triton() -> Any:
-    cache = os.environ.get("TRITON_CACHE_DIR")
-    try:
-        import jax_triton
-    finally:  # some versions blank the variable, which breaks every later `triton.compile`
-        os.environ.pop("TRITON_CACHE_DIR", None)
-        if cache is not None:
-            os.environ["TRITON_CACHE_DIR"] = cache
-    return jax_triton
+def _restore_cache_directory() -> None:
+    """Importing some versions of jax-triton blanks this variable, which breaks every later `triton.compile`."""
+    if os.environ.get("TRITON_CACHE_DIR") == "":
+        del os.environ["TRITON_CACHE_DIR"]
+        os.environ.update({"TRITON_CACHE_DIR": _CACHE_DIRECTORY} if _CACHE_DIRECTORY else {})
 
 
+_CACHE_DIRECTORY = os.environ.get("TRITON_CACHE_DIR")
 _compilations: dict[tuple[Kernel, tuple[np.dtype, ...], int], concurrent.futures.Future[Ptx]] = {}
 _compilations_lock = threading.Lock()
 _pool = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="fhejax-triton")
@@ -156,6 +153,7 @@ def compile_async(
 ) -> concurrent.futures.Future[Ptx]:
     """The kernel's PTX for arrays of unsigned `dtypes`. Triton caches it on disk."""
     with _compilations_lock:
+        _restore_cache_directory()
         key = (kernel, dtypes, capability)
         if key not in _compilations:
             _compilations[key] = _pool.submit(_compile, *key)

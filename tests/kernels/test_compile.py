@@ -92,3 +92,9 @@ def test_every_kernel_of_the_conformance_suite_compiles():
     kernels = variants(conformance.suite(tuning.RING_DEGREES))
     assert len({kernel.function for kernel, _ in kernels}) == 11
     compile_all(kernels)
+
+
+def test_kernels_compile_after_a_user_has_imported_jax_triton(monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", "")  # as that import leaves it
+    monkeypatch.setattr(launcher, "_compilations", {})
+    compile_all(variants(case for case in cases("float", 4096) if case.operation == "ntt")[:1])
