@@ -6,7 +6,7 @@ import functools
 import numbers
 import sys
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +53,11 @@ def encode(
     Traced values cannot be checked. If one is not finite or does not fit, the plaintext is scrambled, so that
     decrypting anything computed from it raises.
     """
+    return _encode(in_slots(values, params), params, level, scale, basis, domain, rounding)
+
+
+def in_slots(values: Any, params: Parameters) -> Any:
+    """The values as `encode` lays them out, `[*batch, slots]`."""
     array, slots = _read(values), check_parameters(params).slots
     xp = jnp if is_traced(array) else np
     if array.ndim == 0:
@@ -64,7 +69,7 @@ def encode(
         )
     if array.shape[-1] < slots:
         array = xp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, slots - array.shape[-1])])
-    return _encode(array, params, level, scale, basis, domain, rounding)
+    return array
 
 
 @overload
@@ -108,12 +113,15 @@ def encode_later(period: np.ndarray, params: Parameters, level: int, scale: floa
     data = encode_p.bind(
         period, bounds, basis=limbs, domain="ntt", generator=params.generator, backend=selected_backend()
     )
-    metadata = (params, level, scale, "ntt", basis)
-    return (
-        Plaintext(data, *metadata)
-        if data.shape[-1] == params.n
-        else CompressedPlaintext(data, *metadata, "contiguous")
-    )
+    return _wrapped(data, params, level, scale, "ntt", basis)
+
+
+def _wrapped(data: Array, params: Parameters, level: int, scale: float, domain: str, basis: str) -> Encoded:
+    if data.shape[-1] == params.n:
+        return Plaintext(data, params, level, scale, domain, basis)
+    fill = None if domain == "ntt" else jnp.zeros(data.shape[:-1], np.uint64)
+    layout = "contiguous" if domain == "ntt" else "strided_sparse"
+    return CompressedPlaintext(data, params, level, scale, domain, basis, layout, fill)
 
 
 @x64
@@ -158,6 +166,18 @@ def _read(values: Any) -> Any:
     return jnp.asarray(values).astype(np.complex128) if is_traced(values) else as_numbers(values)
 
 
+def destination(values: Any, params: Parameters, level: int | None, scale: Any) -> tuple[int, float, float]:
+    """The level, the scale and their capacity, if the values fit."""
+    level = params.check_level(level)
+    scale = params.scales[level] if scale is None else scale
+    if not isinstance(scale, numbers.Real) or not 1 <= cast(float, scale) <= sys.float_info.max:
+        raise InputError(f"a scale is a finite number of 1 or more, such as 2.0**40, not {scale!r}.")
+    capacity = params.capacity(level, float(scale))
+    if not is_traced(values):
+        check_fits(values, capacity, level)
+    return level, float(scale), capacity
+
+
 def _encode(
     period: Any,
     params: Parameters,
@@ -167,20 +187,14 @@ def _encode(
     domain: str,
     stream: RoundingStream | None,
 ) -> Any:
-    level = params.check_level(level)
-    scale = params.scales[level] if scale is None else scale
-    if not isinstance(scale, numbers.Real) or not 1 <= scale <= sys.float_info.max:
-        raise InputError(f"a scale is a finite number of 1 or more, such as 2.0**40, not {scale!r}.")
+    level, scale, capacity = destination(period, params, level, scale)
     if basis not in BASES or domain not in DOMAINS:
         raise InputError(
             f"basis is one of {BASES} and domain one of {DOMAINS}, not {basis!r} and {domain!r}."
         )
     if not isinstance(stream, RoundingStream | None):
         raise InputError(f"rounding is None (to nearest) or a ckks.RoundingStream, not {stream!r}.")
-    scale, gadget = float(scale), params.gadget(level)
-    capacity = params.capacity(level, scale)
-    if not is_traced(period):
-        check_fits(period, capacity, level)
+    gadget = params.gadget(level)
     limbs = gadget.qp if basis == "QP" else gadget.q
     bounds = (
         np.array([scale, capacity])
@@ -193,11 +207,7 @@ def _encode(
             data = encode_p(period, bounds, **options)
         else:
             data, stream = _encode_stochastically(period, bounds, stream, **options)
-        result: Encoded = Plaintext(data, params, level, scale, domain, basis)
-        if data.shape[-1] < params.n:
-            fill = None if domain == "ntt" else jnp.zeros(data.shape[:-1], np.uint64)
-            layout = "contiguous" if domain == "ntt" else "strided_sparse"
-            result = CompressedPlaintext(data, params, level, scale, domain, basis, layout, fill)
+        result = _wrapped(data, params, level, scale, domain, basis)
     return result if stream is None else (result, stream)
 
 

@@ -12,6 +12,7 @@ from jax.extend.core import get_opaque_trace_state
 from fhejax import ring
 from fhejax._jax import eagerly, is_staging, is_traced, x64
 from fhejax.ckks.arithmetic import to_ntt
+from fhejax.ckks.encoding import destination, encode_p, in_slots
 from fhejax.ckks.parameters import Parameters
 from fhejax.ckks.pointwise import add_to_first
 from fhejax.ckks.pytree import Pytree, leaf
@@ -40,13 +41,38 @@ class EncryptionKey(Pytree):
     def encrypt(self, plaintext: Any) -> Ciphertext:
         """It works modulo QP and divides by P, which leaves only a rounding error."""
         dense = require_plaintext(plaintext, self)
+        data = _encrypt(
+            dense.data, self._checked(), fresh_seeds(dense.batch_shape), self.params.gadget(dense.level)
+        )
+        return Ciphertext(data, self.params, dense.level, dense.scale, "ntt", self.key_id)
+
+    @x64
+    def encrypt_values(self, values: Any, level: int | None, scale: float | None) -> Ciphertext:
+        """Encoding too, in one executable and from one copy to the device: on a GPU those outlast the kernels."""
+        array = in_slots(values, self.params)
+        level, scale, capacity = destination(array, self.params, level, scale)
+        batch, is_complex = array.shape[:-1], array.dtype.kind == "c"
+        parts = [
+            array.real,
+            *[array.imag] * is_complex,
+            fresh_seeds(batch),
+            np.broadcast_to([scale, capacity], (*batch, 2)),
+        ]
+        data = _encode_and_encrypt(
+            np.concatenate(parts, -1),
+            self._checked(),
+            self.params.gadget(level),
+            self.params.generator,
+            is_complex,
+        )
+        return Ciphertext(data, self.params, level, scale, "ntt", self.key_id)
+
+    def _checked(self) -> Array:
+        refuse_tracing(self)
         check_residues(
             "public key", self.data, (2, len(self.params.gadget(self.params.depth).qp), self.params.n)
         )
-        data = _encrypt(
-            dense.data, self.data, fresh_seeds(dense.batch_shape), self.params.gadget(dense.level)
-        )
-        return Ciphertext(data, self.params, dense.level, dense.scale, "ntt", self.key_id)
+        return self.data
 
 
 def refuse_tracing(*values: Any) -> None:
@@ -82,6 +108,16 @@ def gaussian(seed: Array, stream: Any, basis: Basis) -> Array:
 def masks(seed: Array, count: int, basis: Basis) -> Array:
     """The uniform halves `[count, limbs, N]` of a key. Files rely on this staying as it is."""
     return ring.sample_uniform(seed, np.arange(count, dtype=np.uint32), basis=basis)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _encode_and_encrypt(rows: Array, key: Array, gadget: Gadget, generator: int, is_complex: bool) -> Array:
+    """A row has the real parts, any imaginary ones, the seed's words, the scale and the capacity."""
+    slots = gadget.q.n // 2
+    values = rows[..., :slots]
+    values = jax.lax.complex(values, rows[..., slots : 2 * slots]) if is_complex else values
+    message = encode_p(values, rows[..., -2:], basis=gadget.q, domain="ntt", generator=generator)
+    return _encrypt(message, key, rows[..., slots * (1 + is_complex) : -2].astype(np.uint32), gadget)
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -18,7 +18,7 @@ from fhejax import ring
 from fhejax._jax import eagerly, is_traced, x64
 from fhejax._progress import track
 from fhejax.ckks.checks import ciphertext
-from fhejax.ckks.encoding import checked_slots
+from fhejax.ckks.encoding import checked_slots, encode
 from fhejax.ckks.encryption import EncryptionKey, gaussian, masks, require_plaintext
 from fhejax.ckks.hidden import SPARSE_WEIGHT
 from fhejax.ckks.keys import EvaluationKeys, SwitchingKey
@@ -126,6 +126,10 @@ class SecretKey:
         seeds = fresh_seeds((2, *dense.batch_shape))
         data = _encrypt(dense.data, self._values, seeds[0], seeds[1], dense.limbs)
         return Ciphertext(data, self.params, dense.level, dense.scale, "ntt", self.key_id)
+
+    def encrypt_values(self, values: Any, level: int | None, scale: float | None) -> Ciphertext:
+        """Encoding too."""
+        return self.encrypt(encode(values, self.params, level=level, scale=scale))
 
     @x64
     def decrypt(self, x: Ciphertext) -> np.ndarray:

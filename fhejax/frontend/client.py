@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fhejax import ckks
 from fhejax._display import Displayed, Rows
 from fhejax._jax import ambient_mesh, is_traced, x64
 from fhejax.circuits.bootstrapping import bootstrap_needs
@@ -95,7 +94,7 @@ class _Encrypter(Advised, Displayed):
         refuse_tracing(values)
         with ambient_mesh(None):  # a client never computes on the mesh of an enclosing fhe.sharded
             if not isinstance(values, Encoded):
-                return self._key.encrypt(ckks.encode(values, self.params, level=level, scale=scale))
+                return self._key.encrypt_values(values, level, scale)
             if level is not None or scale is not None:
                 raise InputError("a plaintext has its level and scale already. Leave out level= and scale=.")
             return self._key.encrypt(values)
