@@ -69,7 +69,17 @@ def as_table(results: Sequence[Result]) -> Table:
         "row": [result.row for result in results],
         **{
             name.replace("_", " "): [_seconds(getattr(result, name)) for result in results]
-            for name in ("marginal", "single", "jitted", "eager", "overhead", "seal", "first_call")
+            for name in (
+                "marginal",
+                "single",
+                "vmapped",
+                "jitted",
+                "eager",
+                "overhead",
+                "python",
+                "seal",
+                "first_call",
+            )
         },
         "error": ["" if result.error is None else f"{result.error:.1e}" for result in results],
         "peak / data": [

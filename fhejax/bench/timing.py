@@ -21,9 +21,10 @@ _PATIENCE = 20.0  # seconds of repeats for one row, beyond the first three
 class Result:
     """Seconds, each for a whole call on `items` ciphertexts. None marks what a row does not have.
 
-    `marginal` is one more step of a dependent chain. `single` is one synchronised call of the program, `jitted` that
-    call under an outer `jax.jit`, and `eager` the same work by eager calls. `overhead` is what an eager call takes
-    beyond plain `jax.jit` on the residues. `first_call` adds up the passes, encoding the weights, compiling and
+    `marginal` is one more step of a dependent chain. `single` is one synchronised call of the program, `vmapped` and
+    `jitted` that call through `jax.vmap` and under an outer `jax.jit`, and `eager` the same work by eager calls.
+    `overhead` is what an eager call takes beyond plain `jax.jit` on the residues, and `python` what it takes beyond
+    that to queue, among calls back to back. `first_call` adds up the passes, encoding the weights, compiling and
     running once. `error` is the worst slot's. `peak_bytes` is what the executable holds at most, and `data_bytes` its
     operands and results.
     """
@@ -32,9 +33,11 @@ class Result:
     items: int = 1
     marginal: float | None = None
     single: float | None = None
+    vmapped: float | None = None
     jitted: float | None = None
     eager: float | None = None
     overhead: float | None = None
+    python: float | None = None
     seal: float | None = None
     first_call: float | None = None
     error: float | None = None
@@ -46,6 +49,15 @@ def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = jax.block_until_ready(call())
     return time.perf_counter() - start, result
+
+
+def _queueing(call: Callable[[], Any], count: int = 8) -> float:
+    """How long a call takes to return when the device is busy, and so the host has not slept."""
+    results, start = [call()], time.perf_counter()
+    results += [call() for _ in range(count)]
+    seconds = time.perf_counter() - start
+    jax.block_until_ready(results)
+    return seconds / count
 
 
 def _medians(calls: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
@@ -89,7 +101,10 @@ def measure(
     result, program = Result(row, workload.items or 1), workload.program
     calls: dict[str, Callable[[], Any] | None] = {"eager": workload.eager, "seal": peer}
     if program is not None:
-        calls["single"] = functools.partial(workload.call, program, *workload.arguments)
+        calls["single"] = functools.partial(program, *workload.arguments)
+        calls["vmapped"] = (
+            functools.partial(jax.vmap(program), *workload.arguments) if workload.items else None
+        )
     jax.block_until_ready((workload.arguments, program and program.bindings))
     first = calls.get("single") or workload.eager
     assert first is not None
@@ -113,4 +128,7 @@ def measure(
     if workload.bare is not None and workload.eager is not None:
         pair = _medians({"eager": workload.eager, "bare": workload.bare}, 10 * repeats)
         result.overhead = pair["eager"] - pair["bare"]
+        result.python = statistics.median(
+            _queueing(workload.eager) - _queueing(workload.bare) for _ in range(repeats)
+        )
     return dataclasses.replace(result, **times)  # type: ignore[arg-type]

@@ -29,7 +29,7 @@ SETS = {
 class Workload:
     """`program(*arguments)`, under `jax.vmap` if there are `items`, and the same work done eagerly.
 
-    `read` turns a result into numbers, to be compared with `expected`. The client's operations have no program.
+    `read` turns a result into numbers, to be compared with `expected`. A row with no program times `eager` alone.
     """
 
     eager: Callable[[], Any] | None
@@ -229,6 +229,30 @@ def bootstrap(params: Parameters) -> Workload:
     return Workload(None, client.decrypt, values, bound, (x,), None, planning)
 
 
+def training_step(params: Parameters, rows: int = 569) -> Workload:
+    """A step of logistic regression on 32 columns, with its bootstrap. The weights arrive as a loop carries them."""
+    client, features, weights = _client(params), uniform(rows, 32), uniform(32, seed=1) / 2
+    labels = (features @ uniform(32, seed=2) > 0).astype(float)
+
+    def step(w: Any, X: Any, y: Any) -> Any:
+        def loss(w: Any) -> Any:
+            z = (X * w).sum(1)
+            return 0.1 * jnp.mean(jax.nn.softplus(z) - y * z)
+
+        return w - jax.grad(loss)(w)
+
+    specs = [
+        Encrypted(32, range=(-1, 1), params=params, level=1),
+        Encrypted((rows, 32), range=(-1, 1)),
+        Encrypted(rows, range=(0, 1)),
+    ]
+    program, planning = _compiled(step, specs, params)
+    arguments = tuple(map(client.encrypt, (weights, features, labels), program.interface.inputs))
+    bound = program.bind(client.evaluation_keys(program.interface.keys))
+    expected = weights - 0.1 * (1 / (1 + np.exp(-features @ weights)) - labels) @ features / rows
+    return Workload(functools.partial(bound, *arguments), client.decrypt, expected, planning=planning)
+
+
 def encrypt(params: Parameters) -> Workload:
     """Encoding and public-key encryption."""
     client, values = _client(params), uniform(params.slots)
@@ -281,5 +305,6 @@ ROWS: dict[str, Callable[[Parameters], Workload]] = {
     "large/decrypt": decrypt,
     "large/rotation_key": rotation_key,
     "boot/bootstrap": bootstrap,
+    "boot/training_step": training_step,
 }
 CPU_ROWS = tuple(ROWS)[:8]  # the others take minutes there

@@ -11,6 +11,7 @@ from fhejax.compiler.linking.link import Link
 from fhejax.compiler.linking.memory import Scratch, size_of, working_bytes
 
 _LEAST_BUDGET = 64 << 20  # to save less than this, chunks are not worth their time
+_MOST_UNROLLED = 4  # chunks in one graph. More run as a loop, with a launch from the host for each
 
 
 def chunk_size(link: Link, operands: Sequence[Any], mapped: Sequence[bool], scratch: Scratch) -> int:
@@ -64,4 +65,4 @@ def in_chunks(
         ]
 
     empty = [lax.empty((size, *y.shape[1:]), y.dtype) for y in jax.eval_shape(part, 0)]
-    return lax.fori_loop(0, turns, turn, empty)
+    return lax.fori_loop(0, turns, turn, empty, unroll=turns <= _MOST_UNROLLED and limit > 1)
