@@ -14,6 +14,7 @@ from fhejax.compiler.passes.fuse import fuse
 from fhejax.compiler.passes.hoist import hoist
 from fhejax.compiler.passes.inline import inline, register_rule
 from fhejax.compiler.passes.levels import levels
+from fhejax.compiler.passes.loops import loops
 from fhejax.compiler.passes.lower import lower
 from fhejax.compiler.passes.ntt_forms import ntt_forms
 from fhejax.compiler.passes.pack import Pack
@@ -55,6 +56,7 @@ __all__ = [
     "hoist",
     "inline",
     "levels",
+    "loops",
     "lower",
     "ntt_forms",
     "parameters",

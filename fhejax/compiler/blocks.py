@@ -16,7 +16,7 @@ def candidates(compilation: Compilation) -> dict[int, int]:
 def outrunning(packed: Compilation, chain: int) -> dict[int, int]:
     """From a program packed with blocks of one turn: the blocks of those loops that need more than `chain` levels."""
     assert packed.params is not None
-    blocks = {}
+    blocks: dict[int, int] = {}
     for loop in (x for x in loops.nest(packed.jaxpr.eqns) if isinstance(x, loops.Loop)):
         rolled = packed.workspace["rolled"][loop.lasts[0].params["loop"]]
         if _depth(loop, rolled.length, chain) > chain:

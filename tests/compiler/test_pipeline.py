@@ -201,7 +201,7 @@ def test_a_users_pass_on_slots():
 
     pipeline = DEFAULT.after("pack", ("double", lambda c: compiler.rewrite(c, {slots.multiply_p: doubled})))
     program = simulated(jnp.square, 16, reference=lambda x: 2 * x * x, pipeline=pipeline)
-    assert str(program.reports[6]).startswith(
+    assert str(program.reports[7]).startswith(
         "double: matched 1, transformed 1, inserted 1, removed 0\n  doubled"
     )
 

@@ -1,5 +1,6 @@
 """Inputs on which other libraries gave wrong numbers, with the right ones."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -127,3 +128,26 @@ def test_one_roll_takes_one_key_of_known_size():
     gadget = params.gadget(14)
     assert (needs.rotations, needs.relinearize) == ((1,), False)
     assert needs.nbytes == len(gadget.digits) * 2 * len(gadget.qp) * params.n * 8
+
+
+@pytest.mark.parametrize(
+    "backend, params",
+    [
+        ("xla", TINY),
+        pytest.param("pallas", TINY, marks=pytest.mark.slow),
+        pytest.param("triton", fhe.preset("slots32768_scale49_depth27"), marks=pytest.mark.gpu),
+    ],
+)
+def test_every_level_of_the_chain(backend, params):
+    def function(x):
+        return [x := 0.9 * jnp.roll(x, 1) for _ in range(params.depth)]
+
+    x, pipeline = uniform(8), fhe.compiler.default_pipeline().replace("pack", fhe.compiler.Pack(merge=False))
+    with jax.enable_x64(True):
+        program = fhe.jit(function, params=params, pipeline=pipeline, backend=backend).compile(
+            fhe.Encrypted(8, range=(-1, 1))
+        )
+    assert [spec.level for spec in program.interface.outputs] == list(reversed(range(params.depth)))
+    assert (
+        worst(run_encrypted(program, x), [0.9**k * np.roll(x, k) for k in range(1, params.depth + 1)]) < 1e-7
+    )

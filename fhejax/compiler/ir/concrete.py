@@ -1,5 +1,6 @@
 """Computing one equation now, on NumPy arrays."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +49,14 @@ _NUMPY: dict[str, Callable[..., Any]] = {
 }
 
 
+def on_host() -> contextlib.AbstractContextManager[Any]:
+    """Compute on the CPU, if JAX has one. A GPU compiles each small step more slowly, and rounds float32 products."""
+    try:
+        return jax.default_device(jax.local_devices(backend="cpu")[0])
+    except RuntimeError:
+        return contextlib.nullcontext()
+
+
 @x64
 def compute(eqn: JaxprEqn, *operands: Any) -> Any:
     """The equation's result, or the list of its results."""
@@ -56,6 +65,6 @@ def compute(eqn: JaxprEqn, *operands: Any) -> Any:
     if (function := _NUMPY.get(eqn.primitive.name)) is not None:
         with np.errstate(all="ignore"):
             return np.asarray(function(*map(np.asarray, operands), **eqn.params))
-    with eagerly():
+    with eagerly(), on_host():
         result = rebind(eqn, *operands)
     return jax.tree.map(lambda x: np.asarray(x) if isinstance(x.dtype, np.dtype) else x, result)

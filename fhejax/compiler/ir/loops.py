@@ -130,7 +130,7 @@ def nest(eqns: Sequence[JaxprEqn]) -> Sequence[Any]:
     """The equations, with each loop's gathered into a `Loop`."""
     if not has_loops(eqns):
         return eqns
-    loops, nested = membership(eqns), []
+    loops, nested = membership(eqns), list[Any]()
     blocks: dict[int, list[JaxprEqn]] = {}
     for eqn in eqns:
         if eqn.primitive in LASTS:

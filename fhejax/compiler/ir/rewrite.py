@@ -128,7 +128,10 @@ class Rewriter:
             )
             encrypted = source or any(map(self.is_encrypted, operands))
         if encrypted:
-            self._encrypted.update((id(x), x) for x in as_list(eqn, result) if self.constant(x) is None)
+            traced = (
+                x for x in as_list(eqn, result) if isinstance(x, jax.core.Tracer)
+            )  # and no pass's own forms
+            self._encrypted.update((id(x), x) for x in traced if self.constant(x) is None)
 
     def _read_material(self, name: str, eqn: JaxprEqn | None = None) -> Any:
         array = self.materials.get(name)

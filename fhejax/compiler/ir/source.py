@@ -3,6 +3,7 @@
 import linecache
 import os
 import pathlib
+import re
 import sysconfig
 from typing import Any
 
@@ -25,4 +26,7 @@ def where(source_info: Any) -> str:
         return "an unknown line"
     frame = next((f for f in frames if not is_library(f.file_name)), frames[0])
     text = linecache.getline(frame.file_name, frame.line_num).strip()
-    return f"{os.path.basename(frame.file_name)}:{frame.line_num}" + (f", in `{text}`" if text else "")
+    in_notebook = re.search(r"ipykernel_\d+[\\/]\d+\.py$", frame.file_name)
+    return f"{'cell' if in_notebook else os.path.basename(frame.file_name)}:{frame.line_num}" + (
+        f", in `{text}`" if text else ""
+    )

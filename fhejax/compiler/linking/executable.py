@@ -12,7 +12,7 @@ from jax.core import ShapedArray, Tracer
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from fhejax._jax import JaxprEqn, array_type, eagerly, lower_as, varying_axes, x64
+from fhejax._jax import JaxprEqn, eagerly, lower_as, x64
 from fhejax.ckks.needs import KeyName, galois_element
 from fhejax.compiler.ir import loops
 from fhejax.compiler.ir.evaluate import read, rebind
@@ -24,7 +24,7 @@ from fhejax.compiler.linking.link import Link, default_device, leaf_of
 from fhejax.compiler.linking.memory import Memory
 from fhejax.compiler.linking.residency import Residents
 from fhejax.compiler.linking.routes import Route, Routes, composed
-from fhejax.compiler.linking.varying import varying_results
+from fhejax.compiler.linking.varying import result_types
 from fhejax.compiler.linking.watching import watched
 from fhejax.ring import dispatch, modular, registry
 from fhejax.ring.primitive import Operation
@@ -91,7 +91,11 @@ class Executable:
     def _task(self, mapped: Mapped) -> dispatch.Task:
         def make() -> dispatch.Task:
             lasting = tuple(i < len(mapped) - len(self.link.leaves) for i in range(len(mapped)))
-            return dispatch.Task(functools.partial(self.holding(()).traceable, mapped), mapped, lasting)
+            own = self.holding(())
+            item = (
+                functools.partial(own._evaluate, _bind, False, None) if stepwise.is_long(self.link) else None
+            )
+            return dispatch.Task(functools.partial(own.traceable, mapped), mapped, lasting, item)
 
         return self._compiled.get(("mesh", mapped), make)
 
@@ -103,17 +107,8 @@ class Executable:
 
         self.link.require_no_budget("run under jax.jit")
 
-        def step(eqn: JaxprEqn, *values: Any, backend: str | None) -> Any:
-            if eqn.primitive.name == "mulhi" and values[0].dtype == jnp.uint64:  # from the pass "to_ring"
-                return modular.mulhi(*values)
-            return (
-                rebind(eqn, *values, backend=backend)
-                if isinstance(eqn.primitive, Operation)
-                else rebind(eqn, *values)
-            )
-
         def fhejax_program(*operands: Any) -> list[Any]:
-            item = functools.partial(self._evaluate, step, True, None)
+            item = functools.partial(self._evaluate, _bind, True, None)
             with registry.backend(None):
                 if not any(mapped):
                     return item(*operands)
@@ -204,6 +199,16 @@ class Executable:
         return dataclasses.replace(plan.memory, working=batch_working(self.link, operands, mapped, scratch))
 
 
+def _bind(eqn: JaxprEqn, *values: Any, backend: str | None) -> Any:
+    if eqn.primitive.name == "mulhi" and values[0].dtype == jnp.uint64:  # from the pass "to_ring"
+        return modular.mulhi(*values)
+    return (
+        rebind(eqn, *values, backend=backend)
+        if isinstance(eqn.primitive, Operation)
+        else rebind(eqn, *values)
+    )
+
+
 def executable(
     link: Link, key_names: tuple[KeyName, ...], routes: Routes, forced: Mapping[str, str]
 ) -> Executable:
@@ -223,9 +228,7 @@ program_p.def_impl(lambda *operands, executable, mapped: executable(operands, ma
 @x64
 def _result_types(*operands: ShapedArray, executable: Executable, mapped: Mapped) -> list[ShapedArray]:
     batch = operands[mapped.index(True)].shape[:1] if any(mapped) else ()
-    varying = varying_results(executable.link, varying_axes(operands))
-    results = zip(executable.link.compilation.jaxpr.outvars, varying, strict=True)
-    return [array_type(batch + x.aval.shape, x.aval.dtype, axes) for x, axes in results]
+    return result_types(executable.link, operands, batch)
 
 
 @x64

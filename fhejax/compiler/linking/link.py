@@ -89,7 +89,8 @@ class Link:
             )
             step = functools.partial(pieces.step, backend=None, device=device)
             kept = set(self.frontier if self.budget is not None else ())
-            with contextlib.closing(track(self._ahead, "Encoding weights")) as progress:
+            progress: Any = track(self._ahead, "Encoding weights")
+            with contextlib.closing(progress):
 
                 def visit(eqn: JaxprEqn, *operands: Any) -> Any:
                     next(progress)

@@ -74,5 +74,7 @@ def compile_ahead(work: Iterable[tuple[JaxprEqn, Sequence[Any], str | None]], de
     jobs = {_name(*job, device): job for job in work if isinstance(job[0].primitive, Operation)}
     ordered = sorted(jobs.values(), key=lambda job: -len(job[1]))  # those with many keys take longest
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        for _ in track(pool.map(lambda job: _piece(*job, device), ordered), "Compiling", len(ordered)):
+        for _ in track(
+            pool.map(lambda job: _piece(job[0], job[1], job[2], device), ordered), "Compiling", len(ordered)
+        ):
             pass

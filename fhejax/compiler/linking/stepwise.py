@@ -20,9 +20,14 @@ ITEMWISE = ("cpu",)  # where a launch costs nothing beside an operation
 _MOST_IN_ONE = 256  # operations: enough for one bootstrap
 
 
+def is_long(link: Link) -> bool:
+    """Whether the program has too many operations to compile whole."""
+    return link.operations > _MOST_IN_ONE
+
+
 def is_stepwise(link: Link, platform: str) -> bool:
     """Whether to run piece by piece. A long program repeats few pieces, which compile sooner than the whole."""
-    return platform in ITEMWISE or link.operations > _MOST_IN_ONE or is_watched() or link.budget is not None
+    return platform in ITEMWISE or is_long(link) or is_watched() or link.budget is not None
 
 
 def compile_pieces(

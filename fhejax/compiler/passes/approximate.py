@@ -19,6 +19,7 @@ from fhejax.compiler.approximation.twins import Twins
 from fhejax.compiler.approximation.views import Value
 from fhejax.compiler.checks import on_encrypted_arrays
 from fhejax.compiler.compilation import Compilation, Report
+from fhejax.compiler.ir.concrete import on_host
 from fhejax.compiler.ir.evaluate import at, read, variables
 from fhejax.compiler.ir.loops import has_loops
 from fhejax.compiler.ir.rewrite import Rewriter, retrace
@@ -42,9 +43,10 @@ def approximate(compilation: Compilation) -> Compilation:
     ):
         return compilation
     idioms.search()
-    if (atol := compilation.options.atol) is None:
-        return _settled(compilation, idioms, None).result()
-    return _coarsest(compilation, idioms, atol)
+    with on_host():
+        if (atol := compilation.options.atol) is None:
+            return _settled(compilation, idioms, None).result()
+        return _coarsest(compilation, idioms, atol)
 
 
 def _needs_fit(eqn: JaxprEqn, encrypted: dict[Var, JaxprEqn], idioms: Idioms) -> bool:

@@ -14,6 +14,7 @@ from jax import lax
 from fhejax._jax import JaxprEqn, Var
 from fhejax.compiler.analysis.simulate import Moment, require_clear_meaning
 from fhejax.compiler.compilation import Compilation
+from fhejax.compiler.ir.concrete import on_host
 from fhejax.compiler.ir.evaluate import rebind, run
 from fhejax.compiler.ir.loops import MARKERS, Loop, State, has_loops, last_p, nest
 from fhejax.compiler.ir.primitives import argument_p, material_p
@@ -69,13 +70,14 @@ class _ClearRun:
     def __init__(self, compilation: Compilation) -> None:
         self.compilation, self.eqns = compilation, nest(compilation.jaxpr.eqns)
         self.loops = {x.lasts[0].params["loop"]: x for x in self.eqns if isinstance(x, Loop)}
-        self.materials = {name: jnp.asarray(x) for name, x in compilation.materials.items()}
+        self.materials = {name: np.asarray(x) for name, x in compilation.materials.items()}
         self.still = {n: {p: np.zeros(3) for p in loop.nexts} for n, loop in self.loops.items()}
         self.start = dict.fromkeys(self.loops, 0)
         self._jitted = jax.jit(self._run)
 
     def __call__(self, sample: Sequence[np.ndarray], turns: dict[int, int], nudges: Any) -> Any:
-        return jax.tree.map(np.asarray, self._jitted(self.materials, sample, turns, nudges))
+        with on_host():
+            return jax.tree.map(np.asarray, self._jitted(self.materials, sample, turns, nudges))
 
     def gains(self, scenes: Sequence[Sequence[np.ndarray]]) -> dict[Any, tuple[float, ...]]:
         """For each last value, its slope in an error that every turn adds to one carry: alike, or at random."""

@@ -12,6 +12,7 @@ from jax import lax
 
 from fhejax._jax import Jaxpr, JaxprEqn, eagerly, is_random_key, open_jaxpr, scan_counts
 from fhejax.compiler.ir import loops
+from fhejax.compiler.ir.concrete import on_host
 from fhejax.compiler.ir.evaluate import evaluate, rebind, variables
 from fhejax.compiler.ir.rewrite import Rewriter
 from fhejax.compiler.ir.source import where
@@ -35,7 +36,7 @@ class Rolled:
     stacked: int
 
 
-def scans(jaxpr: Jaxpr) -> list[JaxprEqn]:
+def scans(jaxpr: Any) -> list[JaxprEqn]:
     """Every scan, however deep in calls. The workspace's "blocks" has the turns in a block for some, by number."""
     found: dict[int, JaxprEqn] = {}
     for eqn in jaxpr.eqns:
@@ -52,7 +53,7 @@ def roll(rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Any], enter: Ente
         if blocks
         else None
     )
-    if not blocks or site not in blocks:
+    if site is None or not blocks or site not in blocks:
         return None
     scan = _Scan(rewriter, eqn, operands, enter)
     if not scan.can_roll():
@@ -199,7 +200,7 @@ class _Scan:
             )
             return {k: stacked[k] for k in clear}, {k: last[k] for k in clear if k < self.carried}
 
-        with eagerly():
+        with eagerly(), on_host():
             tables, last = jax.tree.map(np.asarray, jax.jit(run)(*known)) if clear else ({}, {})
         return tables, [(tables | last).get(k) for k in range(len(self.roles))]
 
