@@ -67,6 +67,7 @@ nav:
       - operations.md
       - functions.md
       - bootstrapping.md
+      - loops.md
       - streaming.md
       - memory.md
       - profiling.md

@@ -1,4 +1,8 @@
-"""An unmodified Flax CNN on scikit-learn's digits, under encryption. Arguments, if any, are batch sizes."""
+"""An unmodified Flax CNN on scikit-learn's digits, under encryption.
+
+Its activation is a square, or with `--relu` a ReLU, which in practice needs a GPU. `--simulate` runs the compiled
+schedule in the clear. Other arguments are batch sizes.
+"""
 
 import sys
 import time
@@ -11,7 +15,9 @@ from sklearn.datasets import load_digits
 
 import fhejax as fhe
 
-TOLERANCE = 1e-3
+RELU, SIMULATE = "--relu" in sys.argv, "--simulate" in sys.argv
+TOLERANCE = None if RELU else 1e-3
+activation = nn.relu if RELU else jax.numpy.square
 
 
 class CNN(nn.Module):
@@ -19,7 +25,7 @@ class CNN(nn.Module):
     def __call__(self, image):
         x = image
         for features in (4, 8):
-            x = nn.avg_pool(nn.Conv(features, (3, 3))(x) ** 2, (2, 2), strides=(2, 2))
+            x = nn.avg_pool(activation(nn.Conv(features, (3, 3))(x)), (2, 2), strides=(2, 2))
         return nn.Dense(10)(x.reshape(*x.shape[:-3], -1))
 
 
@@ -51,26 +57,31 @@ def main(batches):
     def model(image):
         return CNN().apply(weights, image)
 
-    # Worst-case bounds grow with every square, so the values are bounded by those of the training images.
+    # Worst-case bounds grow with every layer, so the values are bounded by those of the training images.
     spec = fhe.Encrypted((8, 8, 1), range=(0, 1))
     program = model.compile(spec, calibrate=[(image,) for image in images[360:560]], margin=3)
     print(program.summary())
 
-    client = fhe.Client(program.interface.params)
-    score = program.bind(client.evaluation_keys(program.interface.keys))
+    def encrypted(batch):
+        return client.decrypt(score(client.encrypt(batch, program.interface.inputs[0], batch_dims=1)))
+
+    if not SIMULATE:
+        client = fhe.Client(program.interface.params)
+        score = program.bind(client.evaluation_keys(program.interface.keys))
     with jax.enable_x64(True):
         clear = np.asarray(model.reference(images[:360]))
     for size in batches:
-        batch = client.encrypt(images[:size], program.interface.inputs[0], batch_dims=1)
         start = time.perf_counter()
-        encrypted = jax.block_until_ready(score(batch))
-        seconds, logits = time.perf_counter() - start, client.decrypt(encrypted)
-        error, accuracy = np.max(np.abs(logits - clear[:size])), np.mean(logits.argmax(1) == labels[:size])
+        logits = (program.simulate if SIMULATE else encrypted)(images[:size])
+        seconds, error = time.perf_counter() - start, np.max(np.abs(logits - clear[:size]))
+        accuracy, wanted = (np.mean(scores.argmax(1) == labels[:size]) for scores in (logits, clear[:size]))
         print(
-            f"batch of {size}: accuracy {accuracy:.1%}, worst error {error:.1e}, {seconds:.1f} s with compiling"
+            f"batch of {size}: accuracy {accuracy:.1%} ({wanted:.1%} in the clear), worst error {error:.1e}, "
+            f"{seconds:.1f} s with compiling"
         )
-        assert error <= TOLERANCE
+        assert error <= program.estimated_error and abs(accuracy - wanted) <= 0.01
 
 
 if __name__ == "__main__":
-    main([int(size) for size in sys.argv[1:]] or ([1, 7] if jax.default_backend() == "cpu" else [1, 7, 360]))
+    sizes = [int(size) for size in sys.argv[1:] if size.isdigit()]
+    main(sizes or ([1, 7] if jax.default_backend() == "cpu" and not SIMULATE else [1, 7, 360]))

@@ -17,7 +17,7 @@ import numpy as np
 import fhejax as fhe
 
 SMALL = "--small" in sys.argv
-WIDTH, LAYERS, TAPS = (2048, 2, 2) if SMALL else (32768, 20, 16)
+WIDTH, LAYERS, TAPS = (2048, 2, 2) if SMALL else (32768, 16, 16)
 weights = np.random.default_rng(0).uniform(-1, 1, (LAYERS, TAPS, WIDTH)) / TAPS
 device = jax.devices()[0]
 
@@ -68,7 +68,9 @@ free, free_time = measured(program.bind(keys), x)
 free_peak = in_use("peak_bytes_in_use") - others
 
 assert np.array_equal(*(np.asarray(jax.tree.leaves(y)[0]) for y in (limited, free)))
-assert np.abs(client.decrypt(limited) - network.reference(clear)).max() < 1e-4
+error = np.abs(client.decrypt(limited) - network.reference(clear)).max()
+assert error < 1e-4
+print(f"the worst error is {error:.1e}")
 print(
     f"the same bits, in {limited_time * 1e3:.0f} ms against {free_time * 1e3:.0f}: {limited_time / free_time:.1f} times"
 )

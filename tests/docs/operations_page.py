@@ -73,7 +73,7 @@ So do an encrypted divisor, exponent or condition, and a negative or fractional 
 | `jax.device_put` | ignored |
 | `linalg.solve` with a known matrix, `solve_triangular` with a clear one | a product with the inverse |
 | `vmap`, `grad` | JAX expands them while tracing, into the primitives above |
-| `scan`, `fori_loop`, `while_loop` | unrolled; the number of turns must be known when compiling |
+| `scan`, `fori_loop`, `while_loop` | unrolled or [repeated](loops.md); the number of turns must be known |
 | `cond`, `switch` on a known predicate | only the chosen branch is compiled |
 | `cond`, `switch` on a clear argument | every branch runs, and a mask picks the result |
 | `cond` on an encrypted comparison | likewise, with a fitted step for the mask |

@@ -73,9 +73,15 @@ def test_custom_pass(params, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
-    ["quickstart", "flax_cnn", "federated_averaging", "covariance", "correlation"],
+    "command",
+    [
+        *("quickstart", "flax_cnn", "federated_averaging", "covariance", "correlation"),
+        *("flax_cnn --relu --simulate", "logistic_training --simulate", "memory_budget --small"),
+    ],
 )
-def test_script(name):
-    done = subprocess.run([sys.executable, EXAMPLES / f"{name}.py"], capture_output=True, text=True)
+def test_script(command):
+    name, *arguments = command.split()
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / f"{name}.py", *arguments], capture_output=True, text=True
+    )
     assert done.returncode == 0 and "error" in done.stdout, done.stderr
