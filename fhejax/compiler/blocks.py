@@ -4,8 +4,6 @@ from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir import loops, slots
 from fhejax.compiler.passes.rolling import LEAST_TURNS, scans
 
-_PRODUCTS = (slots.multiply_p, slots.multiply_plain_p, slots.linear_p)
-
 
 def candidates(compilation: Compilation) -> dict[int, int]:
     """Blocks of one turn, for every scan that is long enough to gain by it."""
@@ -34,7 +32,7 @@ def _depth(loop: loops.Loop, turns: int, enough: int) -> int:
         if eqn.primitive not in slots.DIALECT:
             return [None] * len(eqn.outvars) if eqn.primitive.multiple_results else None
         known = [depth for depth in slots.ciphertexts(eqn.primitive, depths) if depth is not None]
-        return max(known) + (eqn.primitive in _PRODUCTS) if known else None
+        return max(known) + (eqn.primitive in slots.PRODUCTS) if known else None
 
     state: loops.State = dict.fromkeys(loop.nexts, 0)
     for _ in range(turns):

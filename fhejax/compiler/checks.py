@@ -210,6 +210,11 @@ def _recompute(
     if not operands:
         spec = eqn.params.get("spec") or schedule.inputs[eqn.params["index"]]
         operands = [(spec.level, params.scales[spec.level or 0], 2)]
+    if primitive is slots.weighted_sum_p:  # each weight is encoded so that its term meets the others
+        lowest = min(level for level, *_ in operands)
+        operands = [
+            (lowest, size * params.scales[lowest] / params.scales[own], n) for own, size, n in operands
+        ]
     level, scale, components = operands[0][0], operands[0][1], max(count for *_, count in operands)
     if any(
         other != level or not (primitive is slots.multiply_p or same_scale(size, scale))
@@ -229,7 +234,7 @@ def _recompute(
         problems.append("has an operand that is not relinearized")
     if primitive is slots.multiply_p:
         scale, components = scale * operands[1][1], 3
-    elif primitive in (slots.multiply_plain_p, slots.linear_p):
+    elif primitive in slots.PRODUCTS:
         scale *= params.scales[level]
     elif primitive is slots.relinearize_p:
         components = 2

@@ -38,6 +38,7 @@ _SHOWN = 40
 _KINDS = {
     "ckks_add_plain": "add",
     "ckks_multiply_plain": "multiply by a constant",
+    "ckks_weighted_sum": "multiply by a constant",
     "ckks_multiply_relinearize": "multiply and relinearize",
     "ckks_drop": "copy",
 }

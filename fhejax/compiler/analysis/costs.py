@@ -40,6 +40,8 @@ def operations(eqn: Any, key_kinds: dict[Any, str]) -> dict[str, int]:
         found["multiply_plain"] = math.prod(eqn.invars[1].aval.shape[-4:-2]) - len(
             eqn.params.get("absent", ())
         )
+    if name == "ckks_weighted_sum":
+        found["multiply_plain"] = len(eqn.invars) - 1
     if name.startswith("ckks_"):
         whole = {"multiply_relinearize": ["multiply", "relinearize"]}.get(name[5:], [name[5:]])
         found |= {part: 1 for part in whole if part in COUNTED and part not in found}

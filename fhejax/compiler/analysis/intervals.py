@@ -78,6 +78,9 @@ def through_slots(eqn: JaxprEqn, *operands: Ball) -> Ball:
         a, b = (Ball(*(slots.tile(part, period) for part in ball)) for ball in operands)
         return product(a, a if x is operands[1] else b)
     centre = compute(eqn, *(ball.centre for ball in operands))
+    if primitive is slots.weighted_sum_p:
+        sizes = {**eqn.params, "weights": tuple(map(abs, eqn.params["weights"]))}
+        return Ball(centre, primitive.impl(*(ball.radius for ball in operands), **sizes))
     if primitive is slots.subtract_p:
         return Ball(centre, np.add(*slots.aligned(x.radius, operands[1].radius)))
     return Ball(centre, np.abs(compute(eqn, *(ball.radius for ball in operands))))

@@ -157,6 +157,11 @@ class _Walk:
         size = 0.0
         if primitive in (slots.rotate_p, slots.conjugate_p, slots.relinearize_p):
             size = self.sizes.switch / own
+        elif primitive is slots.weighted_sum_p:  # each weight is rounded to the scale
+            pairs = zip(eqn.invars, eqn.params["weights"], strict=True)
+            size = math.hypot(
+                *(self.bounds.balls[x].magnitude * (0.3 / scale + _FLOAT * abs(w)) for x, w in pairs)
+            )
         elif primitive is slots.rescale_p:
             size = self.sizes.rescale / scale
         elif primitive is slots.bootstrap_p:
@@ -197,9 +202,7 @@ class _Walk:
         floating = _FLOAT * self.bounds.balls[clear].magnitude
         if eqn.primitive is slots.add_plain_p:
             return np.add(*slots.aligned(error, self._fresh(eqn.outvars[0], rounding / own + floating)))
-        unit = self._fresh(
-            clear if clear.aval.size == 1 else eqn.outvars[0], rounding / self.sizes.scale + floating
-        )
+        unit = self._fresh(eqn.outvars[0], rounding / self.sizes.scale + floating)
         fresh = np.multiply(*slots.aligned(self._spread(eqn), unit))
         if eqn.primitive is slots.multiply_plain_p:
             return np.multiply(*slots.aligned(error, self._values(clear))) + fresh

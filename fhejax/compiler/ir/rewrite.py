@@ -129,8 +129,8 @@ class Rewriter:
             encrypted = source or any(map(self.is_encrypted, operands))
         if encrypted:
             traced = (
-                x for x in as_list(eqn, result) if isinstance(x, jax.core.Tracer)
-            )  # and no pass's own forms
+                x for x in as_list(eqn, result) if is_traced(x)
+            )  # not a pass's own forms, which are large
             self._encrypted.update((id(x), x) for x in traced if self.constant(x) is None)
 
     def _read_material(self, name: str, eqn: JaxprEqn | None = None) -> Any:

@@ -70,6 +70,16 @@ import_p = _define("import", None, _source)
 export_p = _define("export", None, lambda *_, shape, **__: ShapedArray(shape, np.dtype(np.uint64)))
 
 
+def _weighted_sum(*xs: np.ndarray, weights: tuple[float, ...]) -> np.ndarray:
+    return functools.reduce(np.add, map(np.multiply, aligned(*xs), weights))
+
+
+def _one_for_each_weight(*xs: ShapedArray, weights: tuple[float, ...], **_: Any) -> ShapedArray:
+    if not xs or len(xs) != len(weights):
+        raise TypeError(f"a weighted sum needs a weight for each of its {len(xs)} terms, not {len(weights)}")
+    return _joined(*xs)
+
+
 def _output(*blocks: np.ndarray, shape: tuple[int, ...], period: int, dtype: np.dtype) -> np.ndarray:
     flat = np.concatenate([tile(block, period) for block in blocks])[: math.prod(shape)]
     return (flat.astype(complex) if np.dtype(dtype).kind == "c" else flat.real).reshape(shape)
@@ -86,6 +96,8 @@ add_plain_p = _define("add_plain", lambda x, y: np.add(*aligned(x, y)))
 multiply_plain_p = _define("multiply_plain", lambda x, y: np.multiply(*aligned(x, y)))
 # times[factor]: a product with an integer, which takes no level.
 times_p = _define("times", lambda x, *, factor: x * float(factor))
+# weighted_sum[weights](*xs): the sum of weights[k] * xs[k], in one level. Its operands may be at different levels.
+weighted_sum_p = _define("weighted_sum", _weighted_sum, _one_for_each_weight)
 rotate_p = _define("rotate", lambda x, *, step: np.roll(x, step, axis=-1))
 conjugate_p = _define("conjugate", np.conj)
 relinearize_p = _define("relinearize", lambda x: x)
@@ -157,6 +169,7 @@ def _carried(x: np.ndarray, *_: np.ndarray, period: int, dtype: np.dtype, **__: 
 # The markers of `ir.loops`, for one ciphertext each. They also have the parameters `period` and `dtype`.
 carry_p, next_p, last_p = (_define(f"loop_{name}", _carried, _source) for name in ("carry", "next", "last"))
 
+PRODUCTS = (multiply_p, multiply_plain_p, weighted_sum_p, linear_p)  # each takes a level
 WITH_CLEAR_OPERAND = (add_plain_p, multiply_plain_p, linear_p, within_p)
 
 

@@ -78,7 +78,7 @@ class Tracker:
         components = max(state.components for state in states)
         if primitive is slots.multiply_p:
             return State(lowest, True, 3)
-        if primitive in (slots.multiply_plain_p, slots.linear_p):
+        if primitive in slots.PRODUCTS:
             return State(lowest, True, components)
         if primitive is slots.relinearize_p:
             return dataclasses.replace(states[0], components=2)

@@ -4,6 +4,7 @@ Constants are added to occupied slots alone, so the others hold zero from start 
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -92,9 +93,12 @@ class _Series:
         degree = _degree(coefficients)
         if degree < self.babies and (degree - 1).bit_length() < levels:
             used = [k for k in range(1, degree + 1) if coefficients[k].any()] or [1]
-            total = self._scaled(used[0], coefficients[used[0]])
-            for k in used[1:]:
-                total = slots.bind(slots.add_p, total, self._scaled(k, coefficients[k]))
+            if coefficients.shape[1] == 1:
+                weights = tuple(coefficients[used, 0].tolist())
+                total = slots.bind(slots.weighted_sum_p, *map(self.chebyshev, used), weights=weights)
+            else:
+                terms = (self._scaled(k, coefficients[k]) for k in used)
+                total = functools.reduce(functools.partial(slots.bind, slots.add_p), terms)
             return self._bounded(self._shifted(total, coefficients[0]), coefficients[: degree + 1])
         # T_(m + j) = 2 T_m T_j - T_(m - j)
         m = 1 << degree.bit_length() - 1

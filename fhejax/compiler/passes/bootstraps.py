@@ -20,7 +20,6 @@ from fhejax.compiler.passes.cse import cse
 from fhejax.compiler.specs import Encrypted
 from fhejax.errors import DepthError, Error, InputError
 
-_PRODUCTS = (slots.multiply_p, slots.multiply_plain_p, slots.linear_p)
 _HUGE = 2.0**40  # a bound beyond this is no use to a bootstrap
 _PRICE_OF_A_BIT = 0.01  # a bootstrap's error grows with its bound, so the smaller of two values wins a tie
 
@@ -96,7 +95,7 @@ def _node(
     bits = math.log2(_bound(size or 0)) if bounded else math.inf
     return Node(
         tuple(index[var] for var in slots.ciphertexts(eqn.primitive, eqn.invars)),
-        down=eqn.params.get("down", eqn.primitive in _PRODUCTS),
+        down=eqn.params.get("down", eqn.primitive in slots.PRODUCTS),
         level=level,
         floor=floor + compilation.options.spare_levels * (eqn.primitive is slots.output_p),
         entry=bounded and bits > 0,

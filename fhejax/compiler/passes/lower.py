@@ -15,6 +15,7 @@ from fhejax.ckks.arithmetic import constant
 from fhejax.ckks.inputs import check_fits
 from fhejax.ckks.parameters import Parameters
 from fhejax.ckks.values import Ciphertext, Encoded, same_scale, show_scale
+from fhejax.ckks.weighted import weighted_sum
 from fhejax.compiler.compilation import MAIN_KEY, Compilation
 from fhejax.compiler.ir import loops, marks, slots
 from fhejax.compiler.ir.keys import SymbolicKeys
@@ -133,6 +134,9 @@ class _Step:
 
     def slots_multiply_plain(self, x: Ciphertext, values: Any) -> Ciphertext:
         return ckks.multiply(x, self._encode(values, x, self.given["scale"] / x.scale))
+
+    def slots_weighted_sum(self, *xs: Ciphertext) -> Ciphertext:
+        return weighted_sum(xs, self.given["weights"], self.given["scale"])
 
     def slots_within(self, x: Ciphertext, limits: Any) -> Ciphertext:
         return x

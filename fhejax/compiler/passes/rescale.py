@@ -41,6 +41,8 @@ class Rescale:
         def before(tracker: Tracker, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
             if not operands:
                 return operands
+            if eqn.primitive is slots.weighted_sum_p:
+                return [lowered(tracker, x, tracker[x].settled, False) for x in operands]
             lowest = min(tracker[x].settled for x in operands)
             if eqn.primitive is slots.export_p and tracker.top is not None:
                 lowest = min(lowest, eqn.params["wanted"] - tracker.top)

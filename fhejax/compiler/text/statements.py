@@ -38,6 +38,7 @@ _OWN: dict[str, tuple[int | None, str]] = {
     "slots_output": (None, "shape period dtype"),
     **{f"slots_{name}": (2, "") for name in ("add", "subtract", "multiply", "add_plain", "multiply_plain")},
     **{f"slots_{name}": (1, "") for name in ("conjugate", "relinearize", "rescale")},
+    "slots_weighted_sum": (None, "weights"),
     "slots_times": (1, "factor"),
     "slots_rotate": (1, "step"),
     "slots_adjust": (1, "down pending"),
