@@ -208,3 +208,13 @@ def test_a_second_process_reuses_executables(tmp_path):
     for entry in (tmp_path / "executables").iterdir():
         entry.write_bytes(entry.read_bytes()[:-9])
     assert run() == "[3.0, 5.0] 2"
+
+
+def test_a_long_program_in_pieces_gives_the_same_bits(owner, monkeypatch):
+    """As on an accelerator, where pointwise neighbours are joined."""
+    x, function = owner.encrypt(X[0], TOP, batch_dims=1), fhe.jit(lambda x: (3 * x + 1, (x + x) * x - x * x))
+    apart = function.compile(TOP)(x, keys=all_keys(0))
+    monkeypatch.setattr(executable.stepwise, "ITEMWISE", ())
+    monkeypatch.setattr(executable.stepwise, "_MOST_IN_ONE", 0)
+    joined = function.compile(TOP)(x, keys=all_keys(0))
+    assert all(np.array_equal(bits(a), bits(b)) for a, b in zip(apart, joined, strict=True))

@@ -25,7 +25,7 @@ from fhejax.compiler.linking.memory import Memory
 from fhejax.compiler.linking.residency import Residents
 from fhejax.compiler.linking.routes import Route, Routes, composed
 from fhejax.compiler.linking.varying import result_types
-from fhejax.compiler.linking.watching import watched
+from fhejax.compiler.linking.watching import is_watched, watched
 from fhejax.ring import dispatch, modular, registry
 from fhejax.ring.primitive import Operation
 
@@ -156,7 +156,7 @@ class Executable:
 
         results = link.compilation.jaxpr.outvars
         served = watched(visit) if residents is None else residents.serving(watched(visit))
-        loops.run_repeating(link.eqns, served, values, results, staged)
+        loops.run_repeating(getattr(step, "eqns", link.eqns), served, values, results, staged)
         return [jnp.asarray(read(values, atom)) for atom in results]
 
     def _stepwise(self, operands: Sequence[Any], mapped: Mapped, device: Any) -> list[Any]:
@@ -165,9 +165,10 @@ class Executable:
             zip(self.key_names, zip(operands[first_key:], mapped[first_key:], strict=True), strict=False)
         )
         types = {name: ShapedArray(x.shape[m:], x.dtype) for name, (x, m) in keys.items()}
-        compile_pieces = functools.partial(stepwise.compile_pieces, self.link, types, self._backend, device)
-        self._compiled.get((tuple(types.values()), device), compile_pieces)
-        step = functools.partial(pieces.step, device=device)
+        # A CPU gains nothing by joining, and a watcher or a budget needs each operation apart.
+        join = device.platform not in stepwise.ITEMWISE and not is_watched() and self.link.budget is None
+        make = functools.partial(stepwise.Steps, self.link, types, self._backend, device, join)
+        step = self._compiled.get((tuple(types.values()), device, join), make)
         if self.link.budget is None:
             item = functools.partial(self._evaluate, step, False, None)
             return stepwise.item_by_item(self.link, item, operands, mapped, device)

@@ -17,6 +17,7 @@ from fhejax.compiler.ir import loops
 from fhejax.compiler.ir.evaluate import as_list, rebind, run, variables
 from fhejax.compiler.ir.primitives import argument_p, key_p, material_p
 from fhejax.compiler.linking import pieces
+from fhejax.compiler.linking.groups import is_pointwise
 from fhejax.compiler.linking.hosting import to_device, to_host
 from fhejax.compiler.linking.pieces import Once
 from fhejax.errors import InputError, UnsupportedError
@@ -62,7 +63,7 @@ class Link:
         self.leaves: tuple[Leaf, ...] = tuple(
             dict.fromkeys(leaf_of(e) for e in self.eqns if e.primitive is argument_p)
         )
-        self.operations = sum(isinstance(eqn.primitive, Operation) for eqn in self.eqns)
+        self.operations = sum(isinstance(e.primitive, Operation) and not is_pointwise(e) for e in self.eqns)
         self.executables: Once[Any] = Once()
         self._children: Once[Link] = Once()
 

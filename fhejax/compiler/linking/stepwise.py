@@ -13,11 +13,12 @@ from fhejax._jax import JaxprEqn
 from fhejax.ckks.needs import KeyName
 from fhejax.compiler.ir.primitives import key_p
 from fhejax.compiler.linking import pieces
+from fhejax.compiler.linking.groups import grouped
 from fhejax.compiler.linking.link import Link
 from fhejax.compiler.linking.watching import is_watched
 
 ITEMWISE = ("cpu",)  # where a launch costs nothing beside an operation
-_MOST_IN_ONE = 256  # operations: enough for one bootstrap
+_MOST_IN_ONE = 96  # operations that are not pointwise: enough for one bootstrap
 
 
 def is_long(link: Link) -> bool:
@@ -30,17 +31,30 @@ def is_stepwise(link: Link, platform: str) -> bool:
     return platform in ITEMWISE or is_long(link) or is_watched() or link.budget is not None
 
 
-def compile_pieces(
-    link: Link,
-    key_types: Mapping[KeyName, ShapedArray],
-    backend: Callable[[JaxprEqn], str | None],
-    device: Any,
-) -> None:
-    """Compile every operation whose keys are at hand, on all cores."""
-    keys = {e.outvars[0]: (e.params["kind"], e.params["step"]) for e in link.eqns if e.primitive is key_p}
-    given = {id(var): key_types.get(name) for var, name in keys.items()}
-    work = [(eqn, [given.get(id(x), x.aval) for x in eqn.invars], backend(eqn)) for eqn in link.eqns]
-    pieces.compile_ahead((job for job in work if all(aval is not None for aval in job[1])), device)
+class Steps:
+    """A link's equations, each compiled for keys of these types. Pointwise ones are joined if `join` is set."""
+
+    def __init__(
+        self,
+        link: Link,
+        key_types: Mapping[KeyName, ShapedArray],
+        backend: Callable[[JaxprEqn], str | None],
+        device: Any,
+        join: bool,
+    ) -> None:
+        eqns = grouped(link.eqns, link.compilation.jaxpr.outvars, backend) if join else link.eqns
+        keys = {id(e.outvars[0]): (e.params["kind"], e.params["step"]) for e in eqns if e.primitive is key_p}
+        given = {var: key_types.get(name) for var, name in keys.items()}  # a composed rotation has none
+        work = [(eqn, [given.get(id(x), x.aval) for x in eqn.invars], backend(eqn)) for eqn in eqns]
+        self._pieces = pieces.compile_ahead(
+            (job for job in work if all(x is not None for x in job[1])), device
+        )
+        self.eqns, self._device = eqns, device
+
+    def __call__(self, eqn: JaxprEqn, *operands: Any, backend: str | None) -> Any:
+        if (piece := self._pieces.get(id(eqn))) is not None:
+            return piece(*operands)
+        return pieces.step(eqn, *operands, backend=backend, device=self._device)
 
 
 def item_by_item(

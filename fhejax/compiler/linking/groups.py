@@ -1,0 +1,82 @@
+"""Joining neighbouring pointwise operations, which XLA fuses into one launch, in a program that runs stepwise."""
+
+import dataclasses
+import itertools
+import types
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+from fhejax._jax import JaxprEqn, Var
+from fhejax.compiler.ir import loops
+from fhejax.compiler.ir.evaluate import rebind, run, variables
+from fhejax.compiler.ir.primitives import SOURCES
+
+_POINTWISE = (
+    *("ckks_add", "ckks_add_plain", "ckks_multiply", "ckks_multiply_plain", "ckks_drop"),
+    *("ring_add", "ring_subtract", "ring_multiply", "ring_negate"),
+)
+_LONGEST = 32
+
+
+def is_pointwise(eqn: JaxprEqn) -> bool:
+    """Whether it can join a group."""
+    return eqn.primitive.name in _POINTWISE and len(variables(eqn.invars)) == len(eqn.invars)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Group:
+    """Equations that pass for one. Its results are those that are read after it."""
+
+    eqns: tuple[JaxprEqn, ...]
+    invars: list[Var]
+    outvars: list[Var]
+
+    primitive = types.SimpleNamespace(name="pointwise", multiple_results=True)
+    params = types.MappingProxyType[str, Any]({})
+
+    @property
+    def source_info(self) -> Any:
+        """The first one's line."""
+        return self.eqns[0].source_info
+
+    def structure(self) -> Hashable:
+        """Equal for groups that compute the same on operands of the same types."""
+        made = (var for eqn in self.eqns for var in eqn.outvars)
+        numbers = {var: i for i, var in enumerate([*self.invars, *made])}
+        steps = (
+            (eqn.primitive, tuple(sorted(eqn.params.items())), *map(numbers.get, eqn.invars))
+            for eqn in self.eqns
+        )
+        return *steps, *map(numbers.get, self.outvars)
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        values = dict(zip(self.invars, operands, strict=True))
+        run(self.eqns, rebind, values, self.outvars)
+        return [values[var] for var in self.outvars]
+
+
+def grouped(
+    eqns: Sequence[JaxprEqn], results: Iterable[Any], backend: Callable[[JaxprEqn], str | None]
+) -> list[Any]:
+    """The equations, with each run of pointwise ones in a loop's block, or outside all blocks, as a group."""
+    inside = loops.membership(eqns)
+    steps = [eqn for eqn in eqns if eqn.primitive not in SOURCES]
+    last_read = {var: i for i, eqn in enumerate(steps) for var in variables(eqn.invars)}
+    last_read |= dict.fromkeys(variables(results), len(steps))
+
+    def kind(i: int) -> Any:
+        return (inside.get(steps[i].outvars[0]),) if is_pointwise(steps[i]) else i
+
+    found: list[Any] = [eqn for eqn in eqns if eqn.primitive in SOURCES]
+    for _, alike in itertools.groupby(range(len(steps)), kind):
+        while part := list(itertools.islice(alike, _LONGEST)):
+            members = [steps[i] for i in part]
+            made = {var: None for eqn in members for var in eqn.outvars}
+            kept = [var for var in made if last_read.get(var, 0) > part[-1]]
+            if len(part) == 1 or not kept:
+                found += members
+                continue
+            read = dict.fromkeys(var for eqn in members for var in eqn.invars if var not in made)
+            settled = (eqn.replace(params={**eqn.params, "backend": backend(eqn)}) for eqn in members)
+            found.append(Group(tuple(settled), list(read), kept))
+    return found
