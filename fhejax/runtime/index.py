@@ -68,7 +68,7 @@ def transaction(
     path = directory / FILE
     try:
         uri = f"{path.as_uri()}?mode={'rwc' if create else 'rw'}"
-        connection = sqlite3.connect(uri, min(_TURN, timeout), isolation_level=None, uri=True)
+        connection = sqlite3.connect(uri, timeout=min(_TURN, timeout), isolation_level=None, uri=True)
         with contextlib.closing(connection):  # which rolls back what was not committed
             connection.row_factory = sqlite3.Row
             index = Index(connection, timeout)
