@@ -13,6 +13,7 @@ from fhejax.compiler.approximation.minimax import HEADROOM, sign_stages
 from fhejax.compiler.ir import hints
 
 MIN_TOLERANCE = 2.0**-40  # relative
+_CACHED = 1 << 13  # so many values stay in the processor's cache throughout a series
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +34,10 @@ def within(x: Any, low: Any, high: Any, kind: str = hints.INNER, steep: float = 
 def _series(t: Any, coefficients: np.ndarray) -> Any:
     if is_traced(t):
         return hints.chebyshev_p.bind(t, coefficients.reshape(len(coefficients), -1))
-    return chebval(t, coefficients, tensor=False)
+    if coefficients.ndim > 1 or np.size(t) <= _CACHED:
+        return chebval(t, coefficients, tensor=False)
+    parts = np.array_split(np.ravel(t), np.size(t) // _CACHED)
+    return np.concatenate([chebval(part, coefficients) for part in parts]).reshape(np.shape(t))
 
 
 def polynomial(coefficients: np.ndarray, interval: Any, limits: Any, error: Any, steep: float) -> Method:

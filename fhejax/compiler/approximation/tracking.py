@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,12 +19,22 @@ from fhejax.compiler.ir.concrete import compute
 from fhejax.compiler.ir.evaluate import as_list, evaluate, rebind
 from fhejax.compiler.ir.primitives import argument_p, from_ciphertext_p
 from fhejax.compiler.ir.rewrite import Rewriter
+from fhejax.compiler.packing.patterns import numbered
 from fhejax.compiler.packing.rules import MOVES
 from fhejax.compiler.passes.fold import fold_equation
 
 FITTED, EXACT, SHAKEN = range(3)
 _PRODUCTS = ("mul", "div", "dot_general", "conv_general_dilated")
 _POWERS = ("square", "integer_pow", "reduce_prod", "cumprod")
+_GATHERS = ("reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "rev")
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "square": np.square,
+    "convert_element_type": np.asarray,
+}
 _SCATTERS = ("scatter-add", "scatter-sub")
 
 
@@ -209,6 +220,8 @@ def _runs(eqn: JaxprEqn, operands: Sequence[Tracked]) -> list[Any]:
     sampled = [v.runs for v in operands if v.known is None]
     if not sampled or any(runs is None for runs in sampled) or eqn.effects:
         return [None] * len(eqn.outvars)
+    if (found := _runs_in_numpy(eqn, operands)) is not None:
+        return [found]
     arrays: list[Any] = [v.known if v.runs is None else v.runs.reshape(-1, *v.shape) for v in operands]
     function = functools.partial(rebind, in_double(eqn))
     if eqn.primitive.name in _SCATTERS:
@@ -221,6 +234,23 @@ def _runs(eqn: JaxprEqn, operands: Sequence[Tracked]) -> list[Any]:
         results = jax.vmap(function, tuple(None if v.runs is None else 0 for v in operands))(*arrays)
         shaped = (x if is_random_key(x) else np.asarray(x) for x in as_list(eqn, results))
         return [x.reshape(*sampled[0].shape[:2], *x.shape[1:]) for x in shaped]
+
+
+def _runs_in_numpy(eqn: JaxprEqn, operands: Sequence[Tracked]) -> np.ndarray | None:
+    """The commonest equations, for each of which XLA would compile."""
+    name, x, avals = eqn.primitive.name, operands[0], [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    if not all(jnp.issubdtype(aval.dtype, jnp.floating) for aval in avals):
+        return None
+    if name in _ELEMENTWISE:
+        spread = (..., *[None] * avals[-1].ndim)
+        arrays = (v.known if v.runs is None else v.runs if v.shape else v.runs[spread] for v in operands)
+        return _ELEMENTWISE[name](*(np.asarray(array, float) for array in arrays))
+    if name == "reduce_sum":
+        return x.runs.sum(tuple(axis + 2 for axis in eqn.params["axes"]), float)
+    if name in _GATHERS:
+        flat = x.runs.reshape(*x.runs.shape[:2], math.prod(x.shape))
+        return np.take(np.asarray(flat, float), compute(eqn, numbered(x.shape)), axis=2)
+    return None
 
 
 def _scatter(eqn: JaxprEqn, x: Any, indices: Any, updates: Any) -> Any:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import scipy
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
@@ -19,6 +20,7 @@ from fhejax.circuits.bsgs import Plan
 from fhejax.compiler.ir.primitives import define
 
 DIALECT: set[Primitive] = set()
+_BATCHED = 8  # items from which building a sparse matrix pays
 
 
 def bind(primitive: Primitive, *operands: Any, **params: Any) -> Any:
@@ -130,6 +132,12 @@ fold_p = _define("fold", _fold, lambda x, *, period, **_: ShapedArray((period,),
 def apply_diagonals(x: np.ndarray, diagonals: np.ndarray, *, offsets: tuple[int, ...]) -> np.ndarray:
     """The sum over k of diagonals[..., k, :] * roll(x, offsets[k]), at the longer of the two periods."""
     period = max(x.shape[-1], diagonals.shape[-1])
+    if (
+        x.size >= _BATCHED * x.shape[-1]
+        and diagonals.size == len(offsets) * period
+        and diagonals.dtype == np.float64
+    ):
+        return _as_matrix(tile(x, period), diagonals.reshape(-1, period), offsets)
     diagonals, twice = tile(diagonals, period), tile(x, 2 * period)
     total = np.zeros(
         np.broadcast_shapes((*x.shape[:-1], period), diagonals[..., 0, :].shape), np.result_type(x, diagonals)
@@ -137,6 +145,16 @@ def apply_diagonals(x: np.ndarray, diagonals: np.ndarray, *, offsets: tuple[int,
     for i, k in enumerate(offsets):
         total += diagonals[..., i, :] * twice[..., -k % period :][..., :period]
     return total
+
+
+def _as_matrix(x: np.ndarray, diagonals: np.ndarray, offsets: tuple[int, ...]) -> np.ndarray:
+    """The same for a batch, as a sparse product: that reads each diagonal once, and has no temporaries."""
+    count, period = diagonals.shape
+    columns = (np.arange(period, dtype=np.int32)[:, None] - np.array(offsets, np.int32)) & (period - 1)
+    parts = diagonals.T.ravel(), columns.ravel(), np.arange(period + 1, dtype=np.int32) * count
+    items = np.ascontiguousarray(x.reshape(-1, period).T, np.result_type(x, float))
+    product = scipy.sparse.csr_array(parts, (period, period)) @ items.view(float)
+    return np.ascontiguousarray(product.view(items.dtype).T).reshape(x.shape)
 
 
 def _linear(

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 
+_LARGE = 1 << 16  # entries
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Placement:
     """Entry i of an array lies at `positions[i]`, counted across `blocks` ciphertexts of `period` slots."""
@@ -140,6 +143,18 @@ def sparse(rows: Any, columns: Any, values: Any, shape: tuple[int, int]) -> csr_
 def selection(columns: np.ndarray, width: int, weights: Any = 1.0) -> csr_array:
     """The matrix whose row i is weights[i] at columns[i]."""
     return sparse(np.arange(len(columns)), columns, weights, (len(columns), width))
+
+
+def product(left: csr_array, right: csr_array) -> csr_array:
+    """left @ right. Scaling a large matrix's rows, or relabelling its columns, needs no general product."""
+    if right.nnz >= _LARGE and left.shape[0] == left.shape[1] == left.nnz:
+        if np.array_equal(picked(left), np.arange(left.nnz)):
+            data = right.data * np.repeat(left.data, np.diff(right.indptr))
+            return scipy.sparse.csr_array((data, right.indices.copy(), right.indptr.copy()), right.shape)
+    elif left.nnz >= _LARGE and picked(right) is not None:
+        parts = left.data * right.data[left.indices], right.indices[left.indices], left.indptr.copy()
+        return scipy.sparse.csr_array(parts, (left.shape[0], right.shape[1]))
+    return left @ right
 
 
 def entries(matrix: csr_array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

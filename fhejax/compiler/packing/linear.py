@@ -19,7 +19,7 @@ from fhejax.compiler.ir.evaluate import at
 from fhejax.compiler.ir.rewrite import Rewriter
 from fhejax.compiler.ir.source import where
 from fhejax.compiler.packing import clear, diagonals, staging
-from fhejax.compiler.packing.forms import Form, Packed, Placement, entries, picked, selection, sparse
+from fhejax.compiler.packing.forms import Form, Packed, Placement, entries, picked, product, selection, sparse
 from fhejax.compiler.specs import Layout
 from fhejax.errors import InputError
 
@@ -171,7 +171,9 @@ class Linear:
     def compose(self, matrix: csr_array, form: Form) -> Form:
         """matrix @ form, by multiplying the matrices."""
         constant = None if form.constant is None else clear.apply(self.rewriter, matrix, form.constant)
-        result = Form(matrix.shape[0], _nonzero({s: matrix @ m for s, m in form.terms.items()}), constant)
+        result = Form(
+            matrix.shape[0], _nonzero({s: product(matrix, m) for s, m in form.terms.items()}), constant
+        )
         if _mixes(form) and np.diff(matrix.indptr).max(initial=0) <= 1:
             result.origin = form.origin
         if form.suggested and (picks := picked(matrix)) is not None:
