@@ -24,7 +24,7 @@ from fhejax.compiler.passes.levels import require_parameters
 from fhejax.errors import InputError, ParameterError
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Bsgs:
     """Plan every linear map, with `baby_steps` baby steps or with as many as a cost model finds best.
 

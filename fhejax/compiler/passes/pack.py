@@ -26,7 +26,7 @@ MAX_SLOTS = 1 << 16
 _ROOMY = 4096  # products of matrices spread out, and nearly every ring has this many slots
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Pack:
     """Lay every encrypted array out in slots, and turn its operations into rotations, sums and products.
 

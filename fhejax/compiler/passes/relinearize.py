@@ -18,7 +18,7 @@ _TAKE_THREE = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Relinearize:
     """Late by default, so that a sum of products is relinearized once. If `eager`, after every product."""
 

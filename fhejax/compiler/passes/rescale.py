@@ -15,7 +15,7 @@ _KEEP_SCALE = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Rescale:
     """Late by default, so that a sum of products is rescaled once. If `eager`, after every product.
 
