@@ -4,9 +4,11 @@ Most passes only insert steps that change no value, such as rescales. So values 
 within one compilation the samples run again only for a number that is new.
 """
 
+import concurrent.futures
 import contextlib
 import contextvars
-from collections.abc import Collection, Hashable, Iterator
+import os
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,14 +16,14 @@ from jax.extend.core import Literal
 
 from fhejax._jax import JaxprEqn, Var
 from fhejax._progress import track
-from fhejax.compiler.analysis.simulate import calibration, magnitude, run_clear
+from fhejax.compiler.analysis.simulate import Moment, calibration, run_clear
 from fhejax.compiler.compilation import Compilation
-from fhejax.compiler.ir import slots
-from fhejax.compiler.ir.primitives import material_p
+from fhejax.compiler.ir import loops, slots
+from fhejax.compiler.ir.primitives import argument_p, material_p
 
 _SAME_VALUE = (slots.relinearize_p, slots.rescale_p, slots.adjust_p, slots.bootstrap_p, slots.within_p)
 _SCHEDULING = ("level", "scale", "plan")
-_SMALL = 64  # constants of up to so many entries are compared by content
+_BATCH, _THREADS = 8, 4
 
 
 class _Memory:
@@ -36,12 +38,14 @@ class _Memory:
         numbers: dict[Var, int] = {}
         for eqn in compilation.jaxpr.eqns:
             operands = tuple(
-                self._constant(x.val) if isinstance(x, Literal) else numbers[x] for x in eqn.invars
+                self._literal(x.val) if isinstance(x, Literal) else numbers[x] for x in eqn.invars
             )
             if eqn.primitive in _SAME_VALUE:
                 numbers[eqn.outvars[0]] = operands[0]
             elif eqn.primitive is material_p:
-                numbers[eqn.outvars[0]] = self._constant(compilation.materials.get(eqn.params["name"]))
+                numbers[eqn.outvars[0]] = self._number(
+                    self._id(compilation.materials.get(eqn.params["name"]))
+                )
             else:
                 ignored = _SCHEDULING if eqn.primitive in slots.DIALECT else ()
                 params = frozenset(item for item in eqn.params.items() if item[0] not in ignored)
@@ -57,10 +61,9 @@ class _Memory:
         self._held[id(x)] = x
         return id(x)
 
-    def _constant(self, x: Any) -> int:
-        if x is None or np.size(x) > _SMALL:
-            return self._number(self._id(x))
-        return self._number((np.shape(x), np.asarray(x).dtype, np.asarray(x).tobytes()))
+    def _literal(self, x: Any) -> int:
+        array = np.asarray(x)
+        return self._number((array.shape, array.dtype, array.tobytes()))
 
 
 _memory: contextvars.ContextVar[_Memory | None] = contextvars.ContextVar("sampled", default=None)
@@ -82,11 +85,35 @@ def largest_sampled(compilation: Compilation, wanted: Collection[Var]) -> dict[V
         return {}
     memory = _memory.get() or _Memory()
     numbers = memory.numbered(compilation)
-    missing = {var: 0.0 for var in wanted if numbers[var] not in memory.largest}
+    if missing := [var for var in wanted if numbers[var] not in memory.largest]:
+        found, work = np.zeros(len(missing)), _batches(compilation)
+        with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _THREADS)) as pool:
+            # Only batches are large enough for NumPy to leave the interpreter free.
+            mapping = pool.map if len(work) < len(compilation.options.samples) else map
+            runs = mapping(lambda job: _largest(compilation, missing, *job), work)
+            for sizes in track(runs, "Calibrating", len(work)):
+                found = np.fmax(found, sizes)
+        memory.largest.update(zip(map(numbers.__getitem__, missing), found.tolist(), strict=True))
+    return {var: memory.largest[numbers[var]] for var in wanted}
+
+
+def _batches(compilation: Compilation) -> list[tuple[Sequence[np.ndarray], Moment | None]]:
+    """The samples, stacked if slots equations do all that depends on them."""
+    samples, eqns = compilation.options.samples, compilation.jaxpr.eqns
+    if any(eqn.primitive in (argument_p, *loops.MARKERS) for eqn in eqns):
+        return calibration(compilation)
+    parts = (samples[start : start + _BATCH] for start in range(0, len(samples), _BATCH))
+    return [(list(map(np.stack, zip(*part, strict=True))), None) for part in parts]
+
+
+def _largest(
+    compilation: Compilation, wanted: Sequence[Var], sample: Sequence[np.ndarray], moment: Moment | None
+) -> list[float]:
+    sizes = dict.fromkeys(wanted, 0.0)
 
     def observe(var: Var, value: np.ndarray) -> None:
-        if var in missing:
-            missing[var] = max(missing[var], magnitude(value))
+        if var in sizes:
+            sizes[var] = float(np.fmax.reduce(np.abs(value), None, initial=sizes[var]))
 
     def watch(eqn: JaxprEqn, value: np.ndarray) -> None:
         observe(eqn.outvars[0], value)
@@ -94,7 +121,5 @@ def largest_sampled(compilation: Compilation, wanted: Collection[Var]) -> dict[V
     def watch_operand(eqn: JaxprEqn, value: np.ndarray) -> None:
         observe(eqn.invars[1], value)
 
-    for sample, moment in track(calibration(compilation) if missing else (), "Calibrating"):
-        run_clear(compilation, sample, watch, watch_operand, moment)
-    memory.largest.update((numbers[var], size) for var, size in missing.items())
-    return {var: memory.largest[numbers[var]] for var in wanted}
+    run_clear(compilation, sample, watch, watch_operand, moment)
+    return list(sizes.values())

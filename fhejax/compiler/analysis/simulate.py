@@ -80,7 +80,8 @@ def run_clear(
 ) -> list[Any]:
     """The flat results of a program in the array or slots dialect. At a `moment`, each block runs only that turn.
 
-    `watch` sees each slots equation's value, and `watch_operand` its clear operand.
+    `watch` sees each slots equation's value, and `watch_operand` its clear operand. A slots program whose
+    arguments are all encrypted may take them with one batch axis.
     """
     require_clear_meaning(compilation)
 
@@ -92,9 +93,9 @@ def run_clear(
         if eqn.primitive is argument_p:
             return np.asarray(arguments[eqn.params["index"]]).astype(eqn.params["dtype"])
         if eqn.primitive is slots.input_p:
-            index = eqn.params["index"]
-            blocks = compilation.inputs[index].layout.pack(np.ravel(arguments[index]))
-            result = blocks[eqn.params["block"]].astype(eqn.params["dtype"])
+            spec, array = compilation.inputs[eqn.params["index"]], np.asarray(arguments[eqn.params["index"]])
+            flat = array.reshape(*array.shape[: array.ndim - len(spec.shape)], spec.size)
+            result = spec.layout.pack(flat)[..., eqn.params["block"], :].astype(eqn.params["dtype"])
         elif eqn.primitive in loops.MARKERS:
             result = operands[0] if moment is None else moment.value(eqn, operands)
             result = compute(eqn, result) if eqn.primitive in slots.DIALECT else result
@@ -115,11 +116,6 @@ def run_clear(
     return [read(values, atom) for atom in compilation.jaxpr.outvars]
 
 
-def magnitude(value: np.ndarray) -> float:
-    """The largest absolute value, or NaN if there is one."""
-    return float(np.abs(value).max(initial=0))
-
-
 def simulate(compilation: Compilation, arguments: Sequence[np.ndarray]) -> list[Any]:
     """The flat results of the program's schedule. A value beyond its calibrated range or its level is an error."""
     schedule = compilation.schedule or compilation
@@ -128,7 +124,7 @@ def simulate(compilation: Compilation, arguments: Sequence[np.ndarray]) -> list[
     capacities = functools.cache(schedule.params.capacity) if schedule.params else None
 
     def watch(eqn: JaxprEqn, value: np.ndarray) -> None:
-        largest, limit = magnitude(value), calibrated.get(eqn.outvars[0], np.inf)
+        largest, limit = float(np.abs(value).max(initial=0)), calibrated.get(eqn.outvars[0], np.inf)
         if not math.isfinite(largest):
             raise RangeError(
                 f"a value at {where(eqn.source_info)} is not finite, and only finite numbers can be encoded.\n"

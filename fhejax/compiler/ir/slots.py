@@ -83,8 +83,9 @@ def _one_for_each_weight(*xs: ShapedArray, weights: tuple[float, ...], **_: Any)
 
 
 def _output(*blocks: np.ndarray, shape: tuple[int, ...], period: int, dtype: np.dtype) -> np.ndarray:
-    flat = np.concatenate([tile(block, period) for block in blocks])[: math.prod(shape)]
-    return (flat.astype(complex) if np.dtype(dtype).kind == "c" else flat.real).reshape(shape)
+    flat = np.concatenate([tile(block, period) for block in blocks], axis=-1)[..., : math.prod(shape)]
+    flat = flat.astype(complex) if np.dtype(dtype).kind == "c" else flat.real
+    return flat.reshape((*flat.shape[:-1], *shape))
 
 
 # output[shape, period, dtype](*blocks): a result of the program, as the array that it holds.
