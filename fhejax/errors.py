@@ -45,3 +45,7 @@ class MissingNameError(Error, KeyError):
 
 class StaleError(Error):
     """A reference to a store is out of date: its generation is gone, or a newer one came first."""
+
+
+class ConformanceError(Error):
+    """A back end's result differs from the reference's."""

@@ -5,11 +5,11 @@ Importing this package only declares the back ends. Triton and Pallas are import
 
 import importlib
 
-from fhejax.kernels.conformance import ConformanceError, Timing, benchmark, check
+from fhejax.kernels.conformance import Timing, benchmark, check
 from fhejax.kernels.registration import register
 from fhejax.ring.registry import register_backend
 
-__all__ = ["ConformanceError", "Timing", "benchmark", "check", "register"]
+__all__ = ["Timing", "benchmark", "check", "register"]
 
 register_backend(
     "triton", platform="cuda", load=lambda: importlib.import_module("fhejax.kernels.triton.backend").load()

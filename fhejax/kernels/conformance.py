@@ -11,14 +11,10 @@ import numpy as np
 from jax import Array, lax
 
 from fhejax._jax import x64
-from fhejax.errors import Error, InputError
+from fhejax.errors import ConformanceError, InputError
 from fhejax.kernels.cases import FAMILIES, FILLS, Case, cases, corner_cases, gadget_cases
 from fhejax.ring import Gadget, registry
 from fhejax.ring.primitive import OPERATIONS
-
-
-class ConformanceError(Error):
-    """A back end's result differs from the reference's."""
 
 
 class Timing(NamedTuple):
