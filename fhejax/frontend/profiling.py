@@ -31,9 +31,8 @@ from fhejax.ring.primitive import Operation
 
 _LONG = 0.01  # seconds beside which a wait is nothing
 _BURST = 0.004  # seconds that a burst aims at
-_LAUNCH_BOUND = 100e-6  # below this, launching from Python may be what was timed
-_COPIES = 8
-_REPEATS = 3
+# (copies, seconds): so many of an operation that is quicker than this, in one executable, hide the cost of a launch.
+_COPIES = ((16, 150e-6), (4, 600e-6))
 _SHOWN = 40
 _KINDS = {
     "ckks_add_plain": "add",
@@ -112,7 +111,7 @@ def profile(link: Link, backends: dict[str, str], call: Callable[[], Any]) -> Pr
     require_concrete(first := call(), "a profile")
     arrays = jax.tree.leaves(jax.block_until_ready(first))
     device = next(iter(arrays[0].devices())) if arrays else jax.devices()[0]
-    seconds = _median(call)
+    seconds = statistics.median(_samples(call))
     clock = _Clock(device, backends, fused=not stepwise.is_stepwise(link, device.platform))
     with watching(clock.watch):
         jax.block_until_ready(call())
@@ -127,20 +126,23 @@ def _elapsed(work: Callable[[], Any], calls: int = 1) -> float:
     return time.perf_counter() - start
 
 
-def _median(work: Callable[[], Any], calls: int = 1) -> float:
-    """Of a few samples, and of one alone for work that takes a second."""
-    samples = [_elapsed(work, calls)]
-    count = 1 if samples[0] > 1 else _REPEATS if samples[0] > _LONG / 10 else 3 * _REPEATS
-    return statistics.median(samples + [_elapsed(work, calls) for _ in range(count - 1)])
+def _samples(work: Callable[[], Any], calls: int = 1) -> list[float]:
+    """More of quick work, and one alone of work that takes a second."""
+    first = _elapsed(work, calls)
+    count = 1 if first > 1 else 3 if first > _LONG else 9
+    return [first, *(_elapsed(work, calls) for _ in range(count - 1))]
 
 
 def marginal(work: Callable[[], Any]) -> float:
-    """The seconds that one more call of `work` adds to a queue of them. It has been compiled."""
-    single = _median(work)
+    """The seconds that one more call of `work`, which has been compiled, adds to a queue of them.
+
+    Other work on the machine only ever adds time, and a difference would magnify it: so the least sample counts.
+    """
+    single = min(_samples(work))
     if single > _LONG:
         return single
-    more = min(max(round(_BURST / single), 2), 32)
-    return max(_median(work, 1 + more) - single, 0) / more
+    more = min(max(round(_BURST / single), 4), 32)
+    return max(min(_samples(work, 1 + more)) - single, 0) / more
 
 
 class _Clock:
@@ -171,12 +173,8 @@ class _Clock:
 
     def _time(self, visit: Visit, eqn: JaxprEqn, operands: Sequence[Any]) -> float:
         seconds = marginal(functools.partial(visit, eqn, *operands))
-        if (
-            not self.fused
-            or seconds > _LAUNCH_BOUND
-            or not operands
-            or not all(hasattr(x, "dtype") for x in operands)
-        ):
+        count = next((count for count, limit in _COPIES if seconds < limit), None)
+        if not self.fused or not count or not operands or not all(hasattr(x, "dtype") for x in operands):
             return seconds
         changes = {}
         if isinstance(eqn.primitive, Operation):
@@ -185,7 +183,7 @@ class _Clock:
 
         def copies(first: Any, *others: Any) -> list[Any]:
             results = []
-            for _ in range(_COPIES):  # the barrier keeps them apart, and in order
+            for _ in range(count):  # the barrier keeps them apart, and in order
                 first, result = lax.optimization_barrier((first, rebind(eqn, first, *others, **changes)))
                 results.append(result)
             return results
@@ -193,7 +191,7 @@ class _Clock:
         placed = jax.device_put(list(operands), self.device)
         work = functools.partial(pieces.compile_for(copies, placed, self.device), *placed)
         jax.block_until_ready(work())
-        return min(seconds, marginal(work) / _COPIES)
+        return marginal(work) / count
 
 
 def _name(eqn: JaxprEqn, operands: Sequence[Any]) -> Hashable:

@@ -91,7 +91,7 @@ def test_hand_written_code_is_profiled_as_one_executable(monkeypatch):
     def double(x):
         return ckks.add(x, x)
 
-    x, times = client(TINY, 0).encrypt_slots(X), iter([50e-6, 80e-6])
+    x, times = client(TINY, 0).encrypt_slots(X), iter([50e-6, 160e-6])
     monkeypatch.setattr(profiling.stepwise, "ITEMWISE", ())
     monkeypatch.setattr(profiling, "marginal", lambda work: (work(), next(times))[1])
     (row,) = fhe.jit(double).compile(x).profile(x).rows
