@@ -1,13 +1,18 @@
 """`Program.map`: a stream of batches, cut into pieces of one size, with a few pieces in flight.
 
-It needs no thread. JAX's calls return before the device has finished, so the next piece is read and sent while the
-last one is computed, and waiting for the oldest piece keeps the queue, and so the memory, bounded.
+A piece is read and sent, then started, then collected. JAX's calls return before the device has finished, so these
+stages overlap, and the short queues between them keep the memory bounded. Threads only send: the source and the program
+run in the caller's thread, under its settings.
 """
 
 import collections
+import concurrent.futures
+import contextlib
+import copy
 import dataclasses
 import functools
 import numbers
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
@@ -47,9 +52,10 @@ def stream(
         batches = [batches]
     if not isinstance(batches, Iterable) or isinstance(batches, Mapping | str | bytes):
         raise InputError(f"map takes a list or an iterator of batches, not {type(batches).__name__}.")
-    pieces = _Launcher(call, names, batch_size, prefetch).pieces(batches)
     total = len(batches) if isinstance(batches, Sized) else None
-    return track(_results(pieces, prefetch), "Running batches", total)
+    return track(
+        _results(call, _Cutter(names, batch_size, prefetch), batches, prefetch), "Running batches", total
+    )
 
 
 def _arguments(names: Sequence[str], batch: Any) -> dict[str, Any]:
@@ -70,6 +76,7 @@ def _arguments(names: Sequence[str], batch: Any) -> dict[str, Any]:
 class _Batch:
     """A result under construction. `items` is None where the batch runs in one piece, as it came."""
 
+    number: int
     items: int | None
     hosted: bool
     tree: Any = None
@@ -82,30 +89,54 @@ class _Piece:
     batch: _Batch
     start: int
     last: bool
-    outputs: list[Any]
+    arguments: Callable[[], dict[str, Any]] | None  # on the device, until it has started
     lent: list[np.ndarray]  # the host buffers that it reads
+    outputs: list[Any] = dataclasses.field(default_factory=list)
 
 
-def _results(pieces: Iterator[_Piece], prefetch: int) -> Iterator[Any]:
-    flying: collections.deque[_Piece] = collections.deque()
+def _results(
+    call: Callable[..., Any], cutter: "_Cutter", batches: Iterable[Any], prefetch: int
+) -> Iterator[Any]:
+    def start(piece: _Piece) -> _Piece:
+        assert piece.arguments is not None
+        with _naming(piece.batch.number):
+            outputs, piece.batch.tree = jax.tree.flatten(call(**piece.arguments()))
+        piece.arguments, piece.outputs = None, outputs
+        if piece.batch.hosted:
+            jax.copy_to_host_async(outputs)
+        else:
+            piece.batch.arrays = cutter.assemble(piece.batch, piece.start, outputs)
+            piece.outputs = piece.batch.arrays if piece.last else outputs
+        return piece
 
-    def land(leave: int) -> Iterator[Any]:
-        while len(flying) > leave:
-            piece = flying.popleft()
+    with cutter.senders:
+        for piece in _ahead(map(start, _ahead(cutter.pieces(batches), prefetch)), prefetch):
             _collect(piece)
             if piece.last:
                 yield jax.tree.unflatten(piece.batch.tree, piece.batch.arrays)
 
-    while True:
-        try:
-            flying.append(next(pieces))
-        except StopIteration:
-            break
-        except Exception:  # a bad batch must not cost the results before it
-            yield from land(0)
-            raise
-        yield from land(prefetch)
-    yield from land(0)
+
+def _ahead(items: Iterator[_Piece], count: int) -> Iterator[_Piece]:
+    """The items, each once `count` more have been made. An error comes after all the items before it."""
+    queue: collections.deque[_Piece] = collections.deque()
+    try:
+        for item in items:
+            queue.append(item)
+            if len(queue) > count:
+                yield queue.popleft()
+    except Exception:
+        yield from queue
+        raise
+    yield from queue
+
+
+@contextlib.contextmanager
+def _naming(number: int) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        error.args = (f"batch {number}: {error}",)
+        raise
 
 
 def _collect(piece: _Piece) -> None:
@@ -124,33 +155,30 @@ def _collect(piece: _Piece) -> None:
         whole[piece.start : piece.start + len(y)] = y[: batch.items - piece.start]
 
 
-class _Launcher:
-    """Cuts batches into pieces and starts them. It owns the buffers that pieces are cut into."""
+class _Cutter:
+    """Cuts batches into pieces, and joins their results. It owns the buffers that pieces are cut into."""
 
-    def __init__(
-        self, call: Callable[..., Any], names: Sequence[str], size: int | None, prefetch: int
-    ) -> None:
-        self._call, self._names, self._size = call, names, size
-        self._any_size = size is None and default_device().platform == "cpu"  # which runs item by item
+    def __init__(self, names: Sequence[str], size: int | None, prefetch: int) -> None:
+        self._names, self._size, self._device = names, size, default_device()
+        self._any_size = size is None and self._device.platform == "cpu"  # which runs item by item
         self._hosted: collections.deque[dict[Any, np.ndarray]] = collections.deque(
-            {} for _ in range(prefetch + 1)
+            {} for _ in range(2 * prefetch + 1)
         )
         self._placed: dict[Any, jax.Array] = {}  # one set is enough, since a device works in order
+        self.senders = concurrent.futures.ThreadPoolExecutor(prefetch + 1, "fhejax-send")
 
     def pieces(self, batches: Iterable[Any]) -> Iterator[_Piece]:
-        """Each piece, once it has been handed to the device."""
+        """Each piece, once it is on its way to the device."""
         for number, batch in enumerate(batches):
-            try:
-                yield from self._pieces_of(batch)
-            except Error as error:
-                error.args = (f"batch {number}: {error}",)
-                raise
+            with _naming(number):
+                yield from self._pieces_of(number, batch)
 
-    def _pieces_of(self, given: Any) -> Iterator[_Piece]:
+    def _pieces_of(self, number: int, given: Any) -> Iterator[_Piece]:
         values, tree = flatten(_arguments(self._names, given))
-        secret = {i: x.check() for i, x in enumerate(values) if isinstance(x, Packed | Polynomials)}
         if is_traced(values):
             raise InputError("program.map cannot be traced. Under jax.vmap, call the program itself.")
+        secret = {i: x.check() for i, x in enumerate(values) if isinstance(x, Packed | Polynomials)}
+        values = [x if i in secret else _snapshot(x) for i, x in enumerate(values)]
         items, cut = _leading_axis({i: x.batch_shape for i, x in secret.items()})
         placed = any(map(_is_spread, jax.tree.leaves([secret[i] for i in cut])))  # by the caller, on a mesh
         if self._any_size or placed or not items:
@@ -159,38 +187,47 @@ class _Launcher:
             parts = -(-sum(secret[i].nbytes for i in cut) // _PIECE_BYTES)
             self._size = -(-items // parts)
         leading = [secret[i] for i in cut] or list(secret.values())
-        batch = _Batch(items, any(isinstance(x, np.ndarray) for x in jax.tree.leaves(leading)))
+        batch = _Batch(number, items, any(isinstance(x, np.ndarray) for x in jax.tree.leaves(leading)))
+
+        def arguments(staged: dict[int, Any]) -> dict[str, Any]:
+            ready = jax.tree.map(operator.call, staged)
+            return tree.unflatten([ready.get(i, x) for i, x in enumerate(values)])
+
         starts = range(0, items, self._size) if items and self._size else range(1)
         for start in starts:
             self._hosted.rotate()
-            for i, value in secret.items():
-                arrays, shell = jax.tree.flatten(value)
-                begin = start if i in cut else None
-                values[i] = jax.tree.unflatten(
-                    shell, [self._stage((i, k), x, begin) for k, x in enumerate(arrays)]
-                )
-            outputs, batch.tree = jax.tree.flatten(self._call(**tree.unflatten(values)))
-            if batch.hosted:
-                for y in outputs:
-                    y.copy_to_host_async()
-            else:
-                batch.arrays = self._assemble(batch, start, outputs)
-            waited = outputs if batch.hosted or start != starts[-1] else batch.arrays
-            yield _Piece(batch, start, start == starts[-1], waited, list(self._hosted[0].values()))
+            staged = {i: self._stage(i, x, start if i in cut else None) for i, x in secret.items()}
+            lent = list(self._hosted[0].values())
+            yield _Piece(batch, start, start == starts[-1], functools.partial(arguments, staged), lent)
+
+    def _stage(self, index: int, value: Any, start: int | None) -> Any:
+        """The value with, for each array, a function that gives its piece on the device. No `start` means all."""
+
+        def stage(path: Any, x: Any) -> Callable[[], Any]:
+            shape = x.shape if start is None else (self._size, *x.shape[1:])
+            if isinstance(x, np.ndarray):
+                return self._send((index, path), x, start, shape)
+            return functools.partial(self._slice, (index, path), x, start, shape)
+
+        return jax.tree.map_with_path(stage, value)
+
+    def _send(self, place: Any, x: np.ndarray, start: int | None, shape: Any) -> Callable[[], Any]:
+        """Always through a copy: the transfer takes its time, and the source may refill x for the next batch."""
+        buffer = self._hosted[0].get(place)
+        if buffer is None or buffer.shape != shape:
+            buffer = self._hosted[0][place] = np.empty(shape, x.dtype)
+        part = x if start is None else x[start : start + len(buffer)]
+        buffer[: len(part)] = part
+        buffer[len(part) :] = part[-1:]
+
+        def send() -> jax.Array:
+            with jax.default_device(self._device):
+                return to_device(buffer)
+
+        return self.senders.submit(send).result
 
     @x64
-    def _stage(self, place: Any, x: Any, start: int | None) -> Any:
-        """One piece of x on the device, padded with copies of the last item. With no `start`, all of x."""
-        shape: Any = x.shape if start is None else (self._size, *x.shape[1:])
-        if isinstance(x, np.ndarray):
-            # Always a copy: the transfer takes its time, and the caller may refill x for the next batch.
-            buffer = self._hosted[0].get(place)
-            if buffer is None or buffer.shape != shape:
-                buffer = self._hosted[0][place] = np.empty(shape, x.dtype)
-            part = x if start is None else x[start : start + len(buffer)]
-            buffer[: len(part)] = part
-            buffer[len(part) :] = part[-1:]
-            return to_device(buffer)
+    def _slice(self, place: Any, x: jax.Array, start: int | None, shape: Any) -> jax.Array:
         if x.shape == shape:
             return x
         spare = self._placed.pop(place, None)
@@ -200,7 +237,8 @@ class _Launcher:
         return self._placed[place]
 
     @x64
-    def _assemble(self, batch: _Batch, start: int, outputs: list[Any]) -> list[Any]:
+    def assemble(self, batch: _Batch, start: int, outputs: list[Any]) -> list[Any]:
+        """The batch's results on the device, with this piece's in them."""
         if batch.items is None or batch.items == self._size:
             return outputs
         # A result that is the argument itself would be donated with the next cut, while we still wait for it.
@@ -223,6 +261,11 @@ def _leading_axis(shapes: Mapping[int, tuple[int, ...]]) -> tuple[int | None, se
     if not batch or 0 in batch:
         return None, set()
     return batch[0], {i for i, shape in shapes.items() if len(shape) == len(batch) and shape[0] == batch[0]}
+
+
+def _snapshot(x: Any) -> Any:
+    """A clear argument as it is now: the source is read again before the piece starts."""
+    return x if isinstance(x, jax.Array | Pytree) else copy.deepcopy(x)
 
 
 def _is_spread(x: Any) -> bool:

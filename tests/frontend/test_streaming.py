@@ -127,6 +127,17 @@ def test_a_source_may_refill_its_array():
     assert_same(list(program.map(refilled(), batch_size=3)), [program(x) for x in batches])
 
 
+def test_a_source_may_refill_a_clear_argument():
+    x, shifts = encrypt(mixed()), uniform(6, 4)
+
+    def refilled():
+        held = np.empty(4)
+        for held[:] in shifts:
+            yield x, x, held
+
+    assert_same(list(mixed().map(refilled())), [mixed()(x, x, shift) for shift in shifts])
+
+
 def test_one_encrypted_value_is_one_batch_and_ambient_keys_are_taken_at_once():
     x = encrypt(square(), 3)
     with fhe.keys(all_keys(0)):
@@ -137,10 +148,13 @@ def test_one_encrypted_value_is_one_batch_and_ambient_keys_are_taken_at_once():
 
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_it_runs_ahead_by_prefetch_and_no_further(calls, prefetch):
-    results = square().map(itertools.repeat(encrypt(square(), 1)), keys=all_keys(0), prefetch=prefetch)
+    x, read = encrypt(square(), 1), []
+    results = square().map(
+        (read.append(i) or x for i in itertools.count()), keys=all_keys(0), prefetch=prefetch
+    )
     for taken in range(1, 4):
         next(results)
-        assert len(calls) == taken + prefetch
+        assert (len(calls), len(read)) == (taken + prefetch, taken + 2 * prefetch)
 
 
 @pytest.mark.slow

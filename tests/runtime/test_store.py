@@ -263,6 +263,7 @@ def test_a_full_disk_loses_nothing(tmp_path):
         assert outcomes["refused"] > 3 and outcomes.keys() == {"refused", "done"}
 
 
+@pytest.mark.slow
 def test_processes_share_a_store(tmp_path):
     assert mishaps(tmp_path, "race") == {"outcomes": ["done"], "all": [*range(32)], "count": 32, "files": 34}
 
