@@ -76,7 +76,6 @@ def as_table(results: Sequence[Result]) -> Table:
                 "jitted",
                 "eager",
                 "overhead",
-                "python",
                 "seal",
                 "first_call",
             )

@@ -23,10 +23,9 @@ class Result:
 
     `marginal` is one more step of a dependent chain. `single` is one synchronised call of the program, `vmapped` and
     `jitted` that call through `jax.vmap` and under an outer `jax.jit`, and `eager` the same work by eager calls.
-    `overhead` is what an eager call takes beyond plain `jax.jit` on the residues, and `python` what it takes beyond
-    that to queue, among calls back to back. `first_call` adds up the passes, encoding the weights, compiling and
-    running once. `error` is the worst slot's. `peak_bytes` is what the executable holds at most, and `data_bytes` its
-    operands and results.
+    `overhead` is what an eager call takes beyond plain `jax.jit` on the residues. `first_call` adds up the passes,
+    encoding the weights, compiling and running once. `error` is the worst slot's. `peak_bytes` is what the
+    executable holds at most, and `data_bytes` its operands and results.
     """
 
     row: str
@@ -37,7 +36,6 @@ class Result:
     jitted: float | None = None
     eager: float | None = None
     overhead: float | None = None
-    python: float | None = None
     seal: float | None = None
     first_call: float | None = None
     error: float | None = None
@@ -49,15 +47,6 @@ def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = jax.block_until_ready(call())
     return time.perf_counter() - start, result
-
-
-def _queueing(call: Callable[[], Any], count: int = 8) -> float:
-    """How long a call takes to return when the device is busy, and so the host has not slept."""
-    results, start = [call()], time.perf_counter()
-    results += [call() for _ in range(count)]
-    seconds = time.perf_counter() - start
-    jax.block_until_ready(results)
-    return seconds / count
 
 
 def _medians(calls: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
@@ -128,7 +117,4 @@ def measure(
     if workload.bare is not None and workload.eager is not None:
         pair = _medians({"eager": workload.eager, "bare": workload.bare}, 10 * repeats)
         result.overhead = pair["eager"] - pair["bare"]
-        result.python = statistics.median(
-            _queueing(workload.eager) - _queueing(workload.bare) for _ in range(repeats)
-        )
     return dataclasses.replace(result, **times)  # type: ignore[arg-type]

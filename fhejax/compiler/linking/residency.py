@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from fhejax.compiler.linking.hosting import to_device
 from fhejax.compiler.linking.routes import Route
 
 _AHEAD = 3  # how many later steps may have their materials on the way
+_UNSPLIT = 128 << 20
 
 
 class Itinerary:
@@ -64,6 +65,8 @@ class Residents:
         self._itinerary, self._hosted, self._room, self._device = itinerary, hosted, room, device
         self._numbers = {id(x): number for number, x in hosted.items()}
         self._copies: dict[int, jax.Array] = {}
+        self._sizes: dict[int, int] = {}
+        self._has_allocator = "bytes_in_use" in (device.memory_stats() or {})
         self._running: Any = None  # the result of the step that holds the lease
 
     def serving(self, visit: Visit) -> Visit:
@@ -87,17 +90,34 @@ class Residents:
 
     def _fetch_from(self, position: int) -> None:
         """This step's materials, and then those of the next few for as long as they fit. Those arrive as it runs."""
-        itinerary, wanted, size = self._itinerary, dict[int, None](), 0
+        itinerary = self._itinerary
         positions = itertools.accumulate(range(_AHEAD), lambda at, _: itinerary.after(at), initial=position)
-        for material in dict.fromkeys(k for at in positions for k in itinerary.steps[at]):
-            if (size := size + self._hosted[material].nbytes) > self._room:
-                break
-            wanted[material] = None
-        held = sum(self._hosted[material].nbytes for material in wanted.keys() | self._copies.keys())
-        for material in sorted(
-            self._copies.keys() - wanted.keys(), key=lambda k: -itinerary.distance(position, k)
-        ):
-            if held > self._room:
-                held -= self._copies.pop(material).nbytes
-        for material in (material for material in wanted if material not in self._copies):
-            self._copies[material] = to_device(self._hosted[material], self._device)
+        wanted = dict.fromkeys(k for at in positions for k in itinerary.steps[at])
+        leased = set(itinerary.steps[position])
+        for material in wanted:
+            leased.add(material)
+            if material in self._copies:
+                continue
+            spare = sorted(self._copies.keys() - leased, key=lambda k: itinerary.distance(position, k))
+            room = self._room - self._most(material)
+            if material not in itinerary.steps[position] and self._held(self._copies.keys() & leased) > room:
+                return
+            while spare and self._held(self._copies) > room:
+                del self._copies[spare.pop()]
+            self._fetch(material)
+
+    def _held(self, materials: Iterable[int]) -> int:
+        return sum(self._sizes[material] for material in materials)
+
+    def _most(self, material: int) -> int:
+        """What a copy may take. JAX's GPU allocator hands out a free block whole, unless much of it would be left."""
+        size = self._hosted[material].nbytes
+        return size + min(size, _UNSPLIT) * self._has_allocator
+
+    def _fetch(self, material: int) -> None:
+        before, source = self._in_use(), self._hosted[material]
+        self._copies[material] = to_device(source, self._device)
+        self._sizes[material] = min(max(self._in_use() - before, source.nbytes), self._most(material))
+
+    def _in_use(self) -> int:
+        return self._device.memory_stats()["bytes_in_use"] if self._has_allocator else 0
