@@ -69,6 +69,7 @@ nav:
       - bootstrapping.md
       - loops.md
       - streaming.md
+      - sharding.md
       - memory.md
       - profiling.md
       - files.md

@@ -36,7 +36,7 @@ class Traffic(NamedTuple):
 @x64
 def traffic(function: Callable[..., Any], devices: int, *arguments: Any) -> Traffic:
     """The traffic of `function` under jit, with each collective done round a ring of `devices`."""
-    found = _COLLECTIVE.findall(jax.jit(function).lower(*arguments).compile().as_text())
+    found = _COLLECTIVE.findall(jax.jit(function).lower(*arguments).compile().as_text() or "")
     moved = sum(
         (1 + (kind == "all-reduce")) * int(bits) // 8 * math.prod(map(int, filter(None, shape.split(","))))
         for types, kind in found

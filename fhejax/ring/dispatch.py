@@ -38,7 +38,7 @@ _following: list[Callable[[Sequence[NamedSharding]], Runner]] = []
 
 
 def follow_with(make: Callable[[Sequence[NamedSharding]], Runner]) -> None:
-    """Outside `fhe.sharded`, operands that lie on several devices go to `make(their shardings)`."""
+    """Outside `fhe.sharded`, operands that lie on a mesh go to `make(their shardings)`."""
     _following[:] = [make]
 
 
@@ -59,4 +59,4 @@ def _spread(x: Any) -> NamedSharding | None:
         sharding = jax.typeof(x).sharding
         return sharding if any(sharding.spec) else None
     sharding = getattr(x, "sharding", None)
-    return sharding if type(sharding) is NamedSharding and sharding.num_devices > 1 else None
+    return sharding if type(sharding) is NamedSharding else None

@@ -12,6 +12,9 @@ import fhejax as fhe
 from fhejax import ckks
 from fhejax.compiler import Pipeline, ToRing, check_execution
 from fhejax.compiler.text import from_text, to_graph, to_python, to_text
+from tests.compiler.test_bootstraps import planned
+from tests.compiler.test_loops import decaying
+from tests.support import worst
 from tests.text.helpers import PARAMS, VECTOR, W, as_python, evaluated, model, round_trip
 
 X = np.array([0.5, -1, 0.125, 0.25])
@@ -183,3 +186,12 @@ def test_a_graph_is_valid_svg_with_a_box_for_each_equation():
 def test_a_function_is_no_program(function):
     with pytest.raises(fhe.Error, match=r"f\.trace"):
         function(fhe.jit(model))
+
+
+@pytest.mark.parametrize("stage", ["inline", "precision"])
+def test_python_repeats_a_loop_s_block(stage):
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
+        compilation = planned(decaying, VECTOR).stages[stage]
+        wanted = decaying(X)
+    assert " in range(" in to_python(compilation)
+    assert worst(as_python(compilation)(X, materials=compilation.materials), wanted) < 1e-11

@@ -74,7 +74,7 @@ class Sharded:
 
     @x64
     def run(self, task: dispatch.Task, operands: Sequence[Any]) -> list[Any]:
-        """The task's results. A batch that does not divide is padded with zeros, and its results are gathered."""
+        """The task's results. A batch that does not divide repeats its last item, and its results are gathered."""
         mapped = tuple(m and bool(self.batch) for m in task.mapped)
         size = operands[mapped.index(True)].shape[0] if any(mapped) else 0
         spec = jax.P(self.batch) if any(mapped) and not size % self.groups else jax.P()
@@ -136,7 +136,7 @@ class Sharded:
         def pad(x: Any) -> Any:
             if not is_traced(x) and isinstance(getattr(x, "sharding", None), NamedSharding):
                 x = placement.place(x, NamedSharding(self.automatic, jax.P()))
-            return jnp.pad(x, [(0, -size % self.groups)] + [(0, 0)] * (x.ndim - 1))
+            return jnp.pad(x, [(0, -size % self.groups)] + [(0, 0)] * (x.ndim - 1), mode="edge")
 
         return [pad(x) if m and size % self.groups else x for x, m in zip(operands, mapped, strict=True)]
 

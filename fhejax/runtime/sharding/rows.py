@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fhejax.ckks.weighted import weighted_sum_p
 from fhejax.ring import Basis
 from fhejax.ring.primitive import Operation
 from fhejax.runtime.sharding.ways import Held, Take, Way
@@ -117,3 +118,7 @@ class Rows(Way):
         if not isinstance(x, Split):
             return NotImplemented
         return Split(fit(x.local, most(x.owners[:limbs])), x.owners[:limbs])
+
+    def ckks_weighted_sum(self, weights: Any, *terms: Any, basis: Basis) -> Any:
+        cut = (self.ckks_drop(x, limbs=len(basis)) if isinstance(x, Split) else x for x in terms)
+        return self.limbwise(weighted_sum_p, weights, *cut, basis=basis)
