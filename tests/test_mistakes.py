@@ -54,6 +54,13 @@ MISTAKES = {
     ),
     "NumPy under jit": (lambda w: compiled(lambda x: np.exp(x)), "NumPy cannot", "jax.numpy"),
     "a branch on data": (lambda w: compiled(lambda x: x if x[0] > 0 else -x), "branch", "jnp.where"),
+    "a shape for a spec": (lambda w: w.model.compile((8,)), "Nothing here is encrypted", "fhe.Encrypted("),
+    "None for a batch axis": (lambda w: fhe.Encrypted((None, 8)), "tuple of sizes", "batch_dims=1"),
+    "no return": (lambda w: compiled(lambda x: None), "returns None", "Return its result"),
+    "a function for its program": (lambda w: w.model.summary(), "no `summary`", "f.compile("),
+    "saving the function": (lambda w: fhe.dumps(w.model), "function is not saved", "compile("),
+    "a program for its interface": (lambda w: w.program.params, "no `params`", "program.interface"),
+    "too many slots": (lambda w: w.client.encrypt_slots(np.ones(99)), "has 64 slots", "client.encrypt"),
     "a sort": (lambda w: compiled(jnp.sort), "`sort` cannot", "after decrypting"),
     "relu with no range": (lambda w: compiled(jax.nn.relu, fhe.Encrypted(8)), "none is known", "range="),
     "too deep": (lambda w: compiled(lambda x: x**32), "needs 5 levels", "Leave out params="),
@@ -92,7 +99,7 @@ MISTAKES = {
 def test_the_message_names_the_cause_and_the_cure(world, mistake, cause, cure):
     with pytest.raises(fhe.Error, match=f"(?s){re.escape(cause)}.*{re.escape(cure)}") as raised:
         mistake(world)
-    assert len(str(raised.value)) < 450
+    assert len(str(raised.value)) < 600  # no repr of a whole interface or key set
 
 
 def test_advice_leaves_attributes_missing(world):

@@ -49,7 +49,7 @@ def test_the_examples_run(name, tmp_path, monkeypatch):
             small = fhe.Parameters(slots=8, depth=2, bootstrap=True, insecure=True)
             monkeypatch.setattr(fhe, "preset", {"slots32768_scale40_boot": small}.__getitem__)
             stack.enter_context(in_integers())
-        exec(compile(script, name, "exec"), {"__name__": "manual", "pathlib": pathlib})
+        exec(compile(script, name, "exec"), {"__name__": "manual"})
 
 
 def test_the_table_of_operations_is_current():

@@ -1,19 +1,19 @@
 """The notebooks run on a CPU, and are saved with clean outputs. Their cells assert their own results."""
 
 import json
-import pathlib
 import re
 
 import pytest
 
-NOTEBOOKS = sorted((pathlib.Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+from tests.notebooks.run import NOTEBOOKS, execute
+
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
 def kinds(notebook):
-    """For each cell, the kinds of what it shows."""
+    """For each cell, the kinds of what it shows. Warnings depend on the machine, and do not count."""
     return [
-        [sorted(output.get("data", [output.get("name")])) for output in cell.get("outputs", ())]
+        [sorted(x.get("data", ())) for x in cell.get("outputs", ()) if x.get("name") != "stderr"]
         for cell in notebook["cells"]
     ]
 
@@ -32,7 +32,5 @@ def test_the_saved_outputs_come_from_one_clean_run(path):
 @pytest.mark.slow
 @each_notebook
 def test_it_runs_and_shows_what_is_saved(path, monkeypatch):
-    from tests.notebooks.run import execute  # nbclient is in the dev extra alone
-
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     assert kinds(execute(path)) == kinds(json.loads(path.read_text()))
