@@ -26,6 +26,7 @@ from fhejax.compiler.linking.residency import Residents
 from fhejax.compiler.linking.routes import Route, Routes, composed
 from fhejax.compiler.linking.varying import result_types
 from fhejax.compiler.linking.watching import is_watched, watched
+from fhejax.errors import UnsupportedError
 from fhejax.ring import dispatch, modular, registry
 from fhejax.ring.primitive import Operation
 
@@ -67,6 +68,11 @@ class Executable:
         """The flat results, each with the batch axis if any operand has it."""
         if (mesh := dispatch.mesh_for([*self._held, *operands])) is not None:
             self.link.require_no_budget("run on a mesh")
+            if is_watched():
+                raise UnsupportedError(
+                    "a profile or an error trace runs on one device. Call it outside fhe.sharded, on values that "
+                    "lie on no mesh."
+                )
             operands, mapped = self._with_held(operands, mapped)
             return mesh.run(self._task(mapped), operands)
         if any(isinstance(x, Tracer) for x in operands):
