@@ -67,6 +67,7 @@ nav:
       - operations.md
       - functions.md
       - bootstrapping.md
+      - networks.md
       - loops.md
       - streaming.md
       - sharding.md

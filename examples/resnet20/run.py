@@ -25,12 +25,13 @@ def compile_network(net, weights, samples, **options):
     return model.compile(fhe.Encrypted(samples[0].shape, range=(0, 1)), calibrate=[(x,) for x in samples])
 
 
-def encrypted_logits(program, images):
+def encrypted_logits(program, images, profile=False):
     """Each image is encrypted, classified without the secret key, and decrypted."""
     io, logits, seconds = program.interface, [], []
     with timed("making keys"):
         client = fhe.Client(io.params)
-        server = program.bind(jax.block_until_ready(client.evaluation_keys(io.keys)))
+        keys = jax.block_until_ready(client.evaluation_keys(io.keys))
+    server = program.bind(keys)
     for image in images:
         x = jax.block_until_ready(client.encrypt(image, io.inputs[0]))
         start = time.perf_counter()
@@ -41,6 +42,8 @@ def encrypted_logits(program, images):
             print(f"first image, with linking and encoding the weights: {seconds[0]:.1f} s", flush=True)
     if len(seconds) > 1:
         print(f"each further image: {np.median(seconds[1:]):.2f} s (median)", flush=True)
+    if profile:
+        print(program.profile(x, keys=keys), program.error_trace(client, images[-1], keys=keys), sep="\n")
     return np.array(logits)
 
 
@@ -57,8 +60,13 @@ def main():
     parser.add_argument(
         "--atol", type=float, help="the largest error of a logit; it sets how fine the fits are"
     )
-    parser.add_argument("--simulate", action="store_true", help="without encryption, which needs a GPU")
+    parser.add_argument(
+        "--simulate", action="store_true", help="run the schedule in the clear, on any machine"
+    )
+    parser.add_argument("--profile", action="store_true", help="show each layer's time and error too")
     options = parser.parse_args()
+    if options.profile and options.simulate:
+        parser.error("--profile measures an encrypted run, so it cannot go with --simulate")
     if min(options.images, options.samples) < 1:
         parser.error("--images and --samples are at least 1")
     if not (path := weights_path(options)).is_file():
@@ -74,7 +82,9 @@ def main():
     with timed("compiling"):
         program = compile_network(net, weights, training.images[: options.samples], atol=options.atol)
     print(program.summary(), flush=True)
-    logits = program.simulate(images) if options.simulate else encrypted_logits(program, images)
+    logits = (
+        program.simulate(images) if options.simulate else encrypted_logits(program, images, options.profile)
+    )
     compare(logits, predict(net, weights, images), labels)
 
 

@@ -11,7 +11,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 import fhejax as fhe
-from tests.support import run_encrypted, uniform, worst
+from tests.support import uniform, worst
 
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 SCRIPTS = ("data", "model", "train", "run")
@@ -105,7 +105,7 @@ def test_a_residual_block_under_encryption(scripts):
     params = fhe.Parameters(slots=64, depth=4, bootstrap=True, insecure=True)
     model = fhe.jit(lambda x: block.apply(weights, x), params=params, atol=0.5)
     program = model.compile(fhe.Encrypted((4, 4, 2), range=(-1, 1)), calibrate=[(x,) for x in images[1:]])
-    result = run_encrypted(program, images[0])
+    result = scripts["run"].encrypted_logits(program, images[:1])[0]
     assert program.counts["bootstrap"] == 1 and worst(result, program.simulate(images[0])) < 1e-4
     assert worst(result, model.reference(images[0])) <= program.estimated_error
 
