@@ -29,6 +29,7 @@ from fhejax.frontend.layers import FINISHING, Place, Places, Tabulated, require_
 from fhejax.frontend.simulation import clear_inputs
 
 _SHOWN = 120
+_SAME_VALUES = ("within", "convert_element_type", "reshape")
 _WARNING = "For debugging only: these are raw decryptions, so keep them from anyone who sees the ciphertexts."
 
 
@@ -175,6 +176,8 @@ def _steps(written: Compilation) -> tuple[dict[int | None, int], list[Place]]:
         place, site = find(eqn), (eqn.source_info.traceback, eqn.primitive)
         if eqn.primitive is argument_p:
             place = Place("", f"the argument `{written.signature.owners[eqn.params['index']]}`")
+        elif not any(place):
+            place = Place("", "packing or unpacking a tree")
         if places[-1:] != [place] or site in seen or eqn.primitive in loops.MARKERS:
             places.append(place)
             seen.clear()
@@ -263,6 +266,9 @@ def _fits(
     leaving |= {
         x for eqn in eqns if eqn.outvars for x in variables(eqn.invars) if owner[x] != owner[eqn.outvars[0]]
     }
+    for eqn in (eqn for eqn in reversed(eqns) if eqn.primitive.name in _SAME_VALUES):
+        if eqn.outvars[0] in leaving and eqn.outvars[0] not in errors:
+            leaving.update(variables(eqn.invars[:1]))
     fits: dict[tuple[int, int], float] = {}
     for var in leaving:
         if (at := owner[var]) is not None:

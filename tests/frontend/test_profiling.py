@@ -11,8 +11,9 @@ import pytest
 
 import fhejax as fhe
 from fhejax import ckks
+from fhejax.compiler.analysis.simulate import simulate
 from fhejax.errors import InputError, MismatchError, UnsupportedError
-from fhejax.frontend import profiling
+from fhejax.frontend import error_trace, profiling
 from tests.compiler.test_bootstraps import BOOT, rounds
 from tests.support import DEEP, TINY, UNIT, all_keys, client, uniform, worst
 
@@ -192,6 +193,24 @@ def test_a_fit_that_takes_in_a_later_reshape_keeps_its_error():
     program = fhe.jit(model, params=TINY, atol=0.05).compile(SPEC)
     rows = program.error_trace(client(TINY, 0), X, keys=all_keys(0)).rows
     assert "tanh" in rows[1].line and all(0 < step.fit < 0.05 for step in rows[1:])
+
+
+def test_a_fit_in_a_repeated_block_has_an_error_each_turn():
+    def step(_, y):
+        return jnp.tanh(jnp.roll(y, 1) + 0.5 * y)
+
+    roomy = fhe.Parameters(slots=64, depth=8, bootstrap=True, insecure=True)
+    with jax.enable_x64(True):
+        function = fhe.jit(lambda x: jax.lax.fori_loop(0, 9, step, x), params=roomy, atol=1e-2)
+        traced = function.trace(SPEC)
+    schedule = fhe.compiler.default_pipeline().until("precision").run(traced)
+    twins, (step_of, places) = schedule.workspace["twins"], error_trace._steps(schedule.stages["inline"])
+    shown = {part.step for part in error_trace._exits(schedule, step_of).values()}
+    errors, (exact,) = twins.errors([X])
+    fits = error_trace._fits(twins, errors, step_of, shown)
+    turns = [fits[key] for key in sorted(fits) if "tanh" in places[key[0]].line]
+    last = worst(simulate(schedule, [X]), [exact]) / np.abs(exact).max()
+    assert len(turns) == 9 and turns[-1] == pytest.approx(last, rel=1e-4)
 
 
 def test_a_budget_changes_no_row(unit_times):
