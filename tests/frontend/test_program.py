@@ -77,7 +77,8 @@ def test_one_executable_in_chunks_gives_the_same_bits(owner, monkeypatch):
     stepwise = function.compile(TOP)(x)
     monkeypatch.setattr(executable.stepwise, "ITEMWISE", ())
     monkeypatch.setattr(executable, "chunk_size", lambda *_: 2)
-    assert np.array_equal(bits(function.compile(TOP)(x)), bits(stepwise))
+    whole = function.compile(TOP)
+    assert whole.memory(5).arguments == x.nbytes and np.array_equal(bits(whole(x)), bits(stepwise))
 
 
 @pytest.mark.parametrize(

@@ -26,19 +26,6 @@ def chunk_size(link: Link, operands: Sequence[Any], mapped: Sequence[bool], scra
     return next((size for size in range(limit, 3 * limit // 4, -1) if items % size == 0), limit)
 
 
-def batch_working(link: Link, operands: Sequence[Any], mapped: Sequence[bool], scratch: Scratch) -> int:
-    """The working memory of a batch that runs in such chunks."""
-    batched = [x for x, m in zip(operands, mapped, strict=True) if m]
-    items, limit = batched[0].shape[0], chunk_size(link, operands, mapped, scratch)
-    copies = size_of(batched) // items + size_of(atom.aval for atom in link.compilation.jaxpr.outvars)
-    return _even(items, limit) * (working_bytes(link, scratch) + copies * (limit < items))
-
-
-def _even(items: int, limit: int) -> int:
-    """The size of the fewest equal chunks."""
-    return -(-items // -(-items // limit))
-
-
 def in_chunks(
     item: Callable[..., list[Any]], operands: Sequence[Any], mapped: Sequence[bool], limit: int
 ) -> list[Any]:
@@ -47,7 +34,8 @@ def in_chunks(
     size = operands[list(mapped).index(True)].shape[0]
     if size <= limit:
         return batched(*operands)
-    turns, chunk = -(-size // limit), _even(size, limit)
+    turns = -(-size // limit)
+    chunk = -(-size // turns)
 
     def part(start: Any) -> list[Any]:
         return batched(

@@ -18,7 +18,7 @@ from fhejax.compiler.ir import loops
 from fhejax.compiler.ir.evaluate import read, rebind
 from fhejax.compiler.ir.primitives import argument_p, key_p
 from fhejax.compiler.linking import budget, pieces, stepwise
-from fhejax.compiler.linking.chunks import batch_working, chunk_size, in_chunks
+from fhejax.compiler.linking.chunks import chunk_size, in_chunks
 from fhejax.compiler.linking.hosting import to_device
 from fhejax.compiler.linking.link import Link, default_device, leaf_of
 from fhejax.compiler.linking.memory import Memory
@@ -86,13 +86,15 @@ class Executable:
             (device,) = devices
             if stepwise.is_stepwise(self.link, device.platform):
                 return self._stepwise(operands, mapped, device)
+            return self._whole(operands, mapped, device)(*operands)
 
-            def whole() -> Any:
-                function = self.traceable(mapped, registry.platform_name(device.platform))
-                return pieces.compile_for(function, operands, device)
+    def _whole(self, operands: Sequence[Any], mapped: Mapped, device: Any) -> jax.stages.Compiled:
+        def build() -> jax.stages.Compiled:
+            function = self.traceable(mapped, registry.platform_name(device.platform))
+            return pieces.compile_for(function, operands, device)
 
-            shapes = tuple([x.shape for x in operands[len(self.link.frontier) :]])
-            return self._compiled.get((mapped, shapes, device), whole)(*operands)
+        shapes = tuple([x.shape for x in operands[len(self.link.frontier) :]])
+        return self._compiled.get((mapped, shapes, device), build)
 
     def _task(self, mapped: Mapped) -> dispatch.Task:
         def make() -> dispatch.Task:
@@ -180,9 +182,10 @@ class Executable:
             return stepwise.item_by_item(self.link, item, operands, mapped, device)
         plan = self._plan(operands, mapped, device)
         hosted = {k: operands[k] for read in plan.itinerary.steps for k in read}
-        residents = Residents(plan.itinerary, hosted, plan.room(self.link.budget), device)
-        item = functools.partial(self._evaluate, step, False, residents)
+        room = plan.room(self.link.budget)
         with self.link.turns:  # or calls from two threads would each take the budget
+            residents = Residents(plan.itinerary, hosted, room, plan.memory.results, device)
+            item = functools.partial(self._evaluate, step, False, residents)
             results = stepwise.item_by_item(self.link, item, operands, mapped, device)
             return jax.block_until_ready([to_device(y, device) for y in results])
 
@@ -200,10 +203,12 @@ class Executable:
         plan = self._plan(operands, mapped, device)
         if self.link.budget is not None:
             plan.room(self.link.budget)
-        if not any(mapped) or stepwise.is_stepwise(self.link, device.platform):
+        if stepwise.is_stepwise(self.link, device.platform):
             return plan.memory
-        scratch = functools.partial(self._scratch, registry.platform_name(device.platform))
-        return dataclasses.replace(plan.memory, working=batch_working(self.link, operands, mapped, scratch))
+        analysis = self._whole(operands, mapped, device).memory_analysis()
+        return dataclasses.replace(
+            plan.memory, working=getattr(analysis, "temp_size_in_bytes", plan.memory.working)
+        )
 
 
 def _bind(eqn: JaxprEqn, *values: Any, backend: str | None) -> Any:

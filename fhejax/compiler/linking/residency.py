@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,9 @@ from fhejax.compiler.linking.hosting import to_device
 from fhejax.compiler.linking.routes import Route
 
 _AHEAD = 3  # how many later steps may have their materials on the way
-_UNSPLIT = 128 << 20
+_UNSPLIT = (
+    128 << 20
+)  # JAX's allocator splits a free block only if as much as is asked for, or this much, is left
 
 
 class Itinerary:
@@ -55,18 +57,19 @@ class Itinerary:
 
 
 class Residents:
-    """One call's copies on the device, which never take more than `room` bytes.
+    """One call's copies on the device, which never take more than `room` bytes beside its `results`.
 
     A step's materials are leased from its launch until its result is ready. Any other copy may go, the one whose next
     use is furthest first.
     """
 
-    def __init__(self, itinerary: Itinerary, hosted: Mapping[int, jax.Array], room: int, device: Any) -> None:
+    def __init__(
+        self, itinerary: Itinerary, hosted: Mapping[int, jax.Array], room: int, results: int, device: Any
+    ) -> None:
         self._itinerary, self._hosted, self._room, self._device = itinerary, hosted, room, device
         self._numbers = {id(x): number for number, x in hosted.items()}
         self._copies: dict[int, jax.Array] = {}
-        self._sizes: dict[int, int] = {}
-        self._has_allocator = "bytes_in_use" in (device.memory_stats() or {})
+        self._ceiling = (bytes_in_use(device) or 0) + results + room
         self._running: Any = None  # the result of the step that holds the lease
 
     def serving(self, visit: Visit) -> Visit:
@@ -99,25 +102,21 @@ class Residents:
             if material in self._copies:
                 continue
             spare = sorted(self._copies.keys() - leased, key=lambda k: itinerary.distance(position, k))
-            room = self._room - self._most(material)
-            if material not in itinerary.steps[position] and self._held(self._copies.keys() & leased) > room:
-                return
-            while spare and self._held(self._copies) > room:
+            while spare and not self._fits(material):
                 del self._copies[spare.pop()]
-            self._fetch(material)
+            if material not in itinerary.steps[position] and not self._fits(material):
+                return
+            self._copies[material] = to_device(self._hosted[material], self._device)
 
-    def _held(self, materials: Iterable[int]) -> int:
-        return sum(self._sizes[material] for material in materials)
-
-    def _most(self, material: int) -> int:
-        """What a copy may take. JAX's GPU allocator hands out a free block whole, unless much of it would be left."""
+    def _fits(self, material: int) -> bool:
+        """By the copies' sizes, and by the allocator's own count: its blocks may be larger, and are freed late."""
         size = self._hosted[material].nbytes
-        return size + min(size, _UNSPLIT) * self._has_allocator
+        if sum(x.nbytes for x in self._copies.values()) + size > self._room:
+            return False
+        in_use = bytes_in_use(self._device)
+        return in_use is None or in_use + size + min(size, _UNSPLIT) <= self._ceiling
 
-    def _fetch(self, material: int) -> None:
-        before, source = self._in_use(), self._hosted[material]
-        self._copies[material] = to_device(source, self._device)
-        self._sizes[material] = min(max(self._in_use() - before, source.nbytes), self._most(material))
 
-    def _in_use(self) -> int:
-        return self._device.memory_stats()["bytes_in_use"] if self._has_allocator else 0
+def bytes_in_use(device: Any) -> int | None:
+    """What the device's allocator has handed out, if it tells."""
+    return (device.memory_stats() or {}).get("bytes_in_use")
