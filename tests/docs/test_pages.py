@@ -70,4 +70,6 @@ def test_the_site_builds_with_every_public_name(tmp_path):
     assert done.returncode == 0, done.stderr
     reference = "".join(path.read_text() for path in tmp_path.glob("api/*.html"))
     names = [name for name, x in exports().items() if not isinstance(x, type(fhe))]
-    assert [name for name in names if f'id="{name}"' not in reference] == []
+    # A function that has its module's name, such as ring.ntt, is listed as ring.ntt.ntt.
+    listed = {re.sub(r"\.(\w+)\.\1$", r".\1", name) for name in re.findall(r'id="([\w.]+)"', reference)}
+    assert [name for name in names if name not in listed] == []
