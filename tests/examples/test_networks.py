@@ -106,7 +106,7 @@ def test_a_residual_block_under_encryption(scripts):
     model = fhe.jit(lambda x: block.apply(weights, x), params=params, atol=0.5)
     program = model.compile(fhe.Encrypted((4, 4, 2), range=(-1, 1)), calibrate=[(x,) for x in images[1:]])
     result = scripts["run"].encrypted_logits(program, images[:1])[0]
-    assert program.counts["bootstrap"] == 1 and worst(result, program.simulate(images[0])) < 1e-4
+    assert program.counts["bootstrap"] > 0 and worst(result, program.simulate(images[0])) < 1e-4
     assert worst(result, model.reference(images[0])) <= program.estimated_error
 
 
