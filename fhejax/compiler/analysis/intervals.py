@@ -60,9 +60,11 @@ def product(x: Ball, y: Ball) -> Ball:
 
 
 def _bilinear(function: Callable[..., Any], x: Ball, y: Ball) -> Ball:
-    radius = function(x.radius, np.abs(y.centre) + y.radius)
+    sizes = np.asarray(np.abs(y.centre), float)
     if y.radius.any():
-        radius = radius + function(np.abs(x.centre).astype(float), y.radius)
+        radius = function(x.radius, sizes + y.radius) + function(np.abs(x.centre).astype(float), y.radius)
+    else:
+        radius = function(x.radius, sizes)
     return Ball(function(x.centre, y.centre), radius)
 
 

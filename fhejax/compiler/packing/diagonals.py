@@ -174,6 +174,7 @@ def _terms(rewriter: Rewriter, piece: Piece) -> list[tuple[complex, Any]]:
     if piece.reads is None:
         diagonals = np.zeros(shape, piece.values.dtype)
         diagonals.reshape(-1)[rows] = piece.values
+        diagonals.flags.writeable = False  # so that it is stored without a copy
     else:
         diagonals = clear.scatter(rewriter, piece.weights, rows, piece.reads, piece.values, shape)
     if len(piece.offsets) == 1:

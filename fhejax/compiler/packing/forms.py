@@ -148,7 +148,7 @@ def selection(columns: np.ndarray, width: int, weights: Any = 1.0) -> csr_array:
 def product(left: csr_array, right: csr_array) -> csr_array:
     """left @ right. Scaling a large matrix's rows, or relabelling its columns, needs no general product."""
     if right.nnz >= _LARGE and left.shape[0] == left.shape[1] == left.nnz:
-        if np.array_equal(picked(left), np.arange(left.nnz)):
+        if np.array_equal(left.indices, np.arange(left.nnz)) and picked(left) is not None:
             data = right.data * np.repeat(left.data, np.diff(right.indptr))
             return scipy.sparse.csr_array((data, right.indices.copy(), right.indptr.copy()), right.shape)
     elif left.nnz >= _LARGE and picked(right) is not None:
