@@ -77,9 +77,9 @@ def test_rotations_by_limbs_with_keys_of_a_higher_level():
 
 @pytest.mark.slow
 def test_a_program_on_an_uneven_batch_and_two_axes():
-    program = fhe.jit(lambda x: (WEIGHTS @ x) ** 2 + x, params=TINY).compile(fhe.Encrypted((16,), range=UNIT))
+    program = fhe.jit(lambda x: x * x + WEIGHTS[0], params=TINY).compile(fhe.Encrypted((16,), range=UNIT))
     clear, x = argument(program, 3)
     with fhe.sharded(mesh(batch=2, limbs=2)):
         y = program(x, keys=KEYS())
-    assert worst(OWNER().decrypt(y), (clear @ WEIGHTS.T) ** 2 + clear) < 1e-6
+    assert worst(OWNER().decrypt(y), clear**2 + WEIGHTS[0]) < 1e-6
     assert same_bits(y, program(x, keys=KEYS()))

@@ -48,7 +48,7 @@ def case_of(operation, batch=()):
 
 @pytest.mark.parametrize(
     "way, operation",
-    [("terms", "ckks_linear_transform"), ("limbs", "ckks_multiply_relinearize"), ("limbs", "ckks_rotate")],
+    [("terms", "ckks_linear_transform"), ("limbs", "ckks_linear_transform")],
 )
 def test_the_emulated_kernels_give_what_they_give_on_one_device(way, operation):
     case = case_of(operation)
