@@ -35,7 +35,9 @@ with fhe.sharded(jax.make_mesh((2,), ("limbs",))):
 """
 
 
-def test_the_example():
+def test_the_example(monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # nearly all of its time is compiling
+    monkeypatch.setenv("FHEJAX_CACHE_DIR", "")  # which other tests must not inherit
     done = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0 and done.stdout.count("error") == 2, done.stderr
 
