@@ -24,9 +24,8 @@ def main():
     print(program.summary())
 
     client = fhe.Client(program.interface.params)
-    keys = client.evaluation_keys(
-        "any"
-    )  # the program composes its rotations from these, a fifth of its own keys
+    # The program composes its rotations from these, a fifth of its own keys.
+    keys = client.evaluation_keys("any")
     result = client.decrypt(program(client.encrypt(wines, program.interface.inputs[0]), keys=keys))
     error = np.max(np.abs(result - np.cov(wines, rowvar=False)))
     print(

@@ -118,10 +118,8 @@ class _Painter:
     def _run(self, screen: Screen, idle: threading.Event) -> None:
         if idle.wait(_DELAY):
             return
-        with (
-            contextlib.suppress(OSError, ValueError),
-            screen() as paint,
-        ):  # a closed screen must not fail the work
+        # A closed screen must not fail the work.
+        with contextlib.suppress(OSError, ValueError), screen() as paint:
             while not idle.is_set():
                 paint(_bars(list(self._tasks)))
                 idle.wait(_INTERVAL)

@@ -1,8 +1,6 @@
 """Polynomials in the Chebyshev basis, at the least depth."""
 
 import functools
-import math
-import numbers
 from typing import Any
 
 import numpy as np
@@ -10,7 +8,7 @@ import numpy as np
 from fhejax import ckks
 from fhejax.ckks.arithmetic import constant
 from fhejax.ckks.checks import ciphertext, require_ntt, require_relinearized
-from fhejax.ckks.inputs import as_numbers
+from fhejax.ckks.inputs import as_numbers, check_scale
 from fhejax.ckks.keys import KeySource
 from fhejax.ckks.values import Ciphertext, show_scale
 from fhejax.errors import DepthError, InputError, MismatchError
@@ -36,8 +34,7 @@ def polynomial(
         raise InputError(f"polynomial takes a list of Chebyshev coefficients, not shape {series.shape}.")
     if ends.shape != (2,) or np.iscomplexobj(ends) or ends[0] >= ends[1]:
         raise InputError(f"a range is (low, high) with low below high, not {range!r}.")
-    if scale is not None and not (isinstance(scale, numbers.Real) and 1 <= scale < math.inf):
-        raise InputError(f"a scale is a finite number of 1 or more, such as 2.0**40, not {scale!r}.")
+    scale = None if scale is None else check_scale(scale)
     if not 0.25 < x.scale / x.params.scales[x.level] < 4:
         raise MismatchError(
             f"polynomial: x has scale {show_scale(x.scale)}, and its level's own is "

@@ -3,10 +3,8 @@
 import contextlib
 import fractions
 import functools
-import numbers
-import sys
 from collections.abc import Callable
-from typing import Any, cast, overload
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +14,7 @@ from jax import Array
 from fhejax import ring
 from fhejax._jax import eagerly, is_traced, x64
 from fhejax.ckks import embedding
-from fhejax.ckks.inputs import as_numbers, check_fits
+from fhejax.ckks.inputs import as_numbers, check_fits, check_scale
 from fhejax.ckks.parameters import Parameters, check_parameters
 from fhejax.ckks.pytree import on_device
 from fhejax.ckks.rounding import RoundingStream, round_stochastically
@@ -26,6 +24,8 @@ from fhejax.ring import Basis
 from fhejax.ring.modular import column, mul_constant
 from fhejax.ring.primitive import operation, residues
 from fhejax.ring.registry import selected_backend
+
+_SLACK = 1.01  # a value at the capacity may carry noise
 
 
 @overload
@@ -159,9 +159,6 @@ def checked_slots(data: Array, like: Polynomials, check: Callable[[], None] = la
     return np.array(slots)
 
 
-_SLACK = 1.01  # a value at the capacity may carry noise
-
-
 def _read(values: Any) -> Any:
     return jnp.asarray(values).astype(np.complex128) if is_traced(values) else as_numbers(values)
 
@@ -169,13 +166,11 @@ def _read(values: Any) -> Any:
 def destination(values: Any, params: Parameters, level: int | None, scale: Any) -> tuple[int, float, float]:
     """The level, the scale and their capacity, if the values fit."""
     level = params.check_level(level)
-    scale = params.scales[level] if scale is None else scale
-    if not isinstance(scale, numbers.Real) or not 1 <= cast(float, scale) <= sys.float_info.max:
-        raise InputError(f"a scale is a finite number of 1 or more, such as 2.0**40, not {scale!r}.")
-    capacity = params.capacity(level, float(scale))
+    scale = check_scale(params.scales[level] if scale is None else scale)
+    capacity = params.capacity(level, scale)
     if not is_traced(values):
         check_fits(values, capacity, level)
-    return level, float(scale), capacity
+    return level, scale, capacity
 
 
 def _encode(

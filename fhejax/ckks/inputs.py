@@ -1,6 +1,8 @@
 """Reading the clear numbers that users give, and refusing those that would encode wrongly."""
 
-from typing import Any
+import numbers
+import sys
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +49,13 @@ def first_where(array: np.ndarray, mask: np.ndarray) -> str | None:
     index = tuple(np.argwhere(mask)[0].tolist())
     where = f" at index {index[0] if len(index) == 1 else index}" if index else ""
     return f"the value{where} is {array[index]}"
+
+
+def check_scale(scale: Any) -> float:
+    """`scale` as a float, if values can be encoded at it."""
+    if not isinstance(scale, numbers.Real) or not 1 <= cast(float, scale) <= sys.float_info.max:
+        raise InputError(f"a scale is a finite number of 1 or more, such as 2.0**40, not {scale!r}.")
+    return float(scale)
 
 
 def check_fits(array: np.ndarray | jax.Array, capacity: float, level: int) -> None:

@@ -97,9 +97,8 @@ class SecretKey:
     ) -> SwitchingKey:
         """A key from this secret to `target`, or the evaluation key `name`."""
         require_same("switching_key", self, target, "params")
-        if (
-            name in (TO_SPARSE, FROM_SPARSE) and not self.params.bootstraps
-        ):  # its ring may be too small to be safe
+        # In a set that does not bootstrap, the ring may be too small for a sparse secret to be safe.
+        if name in (TO_SPARSE, FROM_SPARSE) and not self.params.bootstraps:
             raise InputError(
                 f"{self.params.name} has no bootstrapping keys. Use parameters with bootstrap=True."
             )

@@ -149,9 +149,8 @@ class Ciphertext(Polynomials):
         )
 
     def __radd__(self, other: Any) -> Any:
-        return (
-            NotImplemented if isinstance(other, list) else self + other
-        )  # `a_list += batch` extends the list
+        # `a_list += batch` extends the list.
+        return NotImplemented if isinstance(other, list) else self + other
 
     __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = __add__
     __truediv__ = __pow__ = __neg__ = __add__

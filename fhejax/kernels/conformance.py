@@ -102,8 +102,8 @@ def _choose(backend: str, operations: Collection[str] | None, among: Iterable[Ca
         raise InputError(f"the {backend!r} back end does not implement {sorted(foreign)}.")
     if missing := wanted - {case.operation for case in chosen}:
         raise InputError(
-            f"the suite has no case for {sorted(missing)}. Name other operations, or pass your own `Case` to "
-            "`check_case` or `measure`."
+            f"the suite has no case for {sorted(missing)}. Name other operations in operations=, and compare "
+            'these yourself with their results under `with fhe.backend("xla"):`.'
         )
     return chosen
 

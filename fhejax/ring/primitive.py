@@ -55,9 +55,13 @@ class Operation(Primitive):
     def __call__(self, *operands: Any, **params: Any) -> Any:
         return self._call(operands, {**params, "backend": registry.selected_backend()})
 
+    def core_rank(self, index: int) -> int:
+        """How many trailing axes of this operand are its core."""
+        return self.ranks[min(index, len(self.ranks) - 1)]
+
     def batch_ranks(self, operands: Sequence[Any]) -> list[int]:
         """How many leading axes of each operand are batch axes."""
-        return [x.ndim - self.ranks[min(i, len(self.ranks) - 1)] for i, x in enumerate(operands)]
+        return [x.ndim - self.core_rank(i) for i, x in enumerate(operands)]
 
     def scratch(
         self, platform: str | None, types: Sequence[ShapedArray], *, backend: str | None, **params: Any
@@ -86,7 +90,7 @@ class Operation(Primitive):
             return jax.tree.leaves(self.bind(*operands, **params))
 
         # Keys and tables of diagonals are the operands with four core axes.
-        lasting = tuple(self.ranks[min(i, len(self.ranks) - 1)] == 4 for i in range(len(mapped)))
+        lasting = tuple(self.core_rank(i) == 4 for i in range(len(mapped)))
         return dispatch.Task(lambda platform: function, mapped, lasting)
 
     def _jit(self, **params: Any) -> Callable[..., Any]:

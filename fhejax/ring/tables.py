@@ -7,14 +7,6 @@ import numpy as np
 from fhejax.ring.primes import smallest_root
 
 
-def bit_reverse(count: int) -> np.ndarray:
-    """The bit-reversal permutation of `count` entries, a power of two."""
-    order = np.zeros(1, np.int64)
-    while order.size < count:
-        order = np.concatenate([2 * order, 2 * order + 1])
-    return order
-
-
 def twiddle_factors(n: int, q: int, inverse: bool, count: int, split: int) -> tuple[np.ndarray, np.ndarray]:
     """Python integers `high`, `low` with twiddle[i] = high[i // split] * low[i % split] mod q, i < count."""
     root = pow(smallest_root(n, q), -1 if inverse else 1, q)

@@ -30,7 +30,7 @@ from fhejax.frontend.program import Program
 from fhejax.frontend.release import Release
 from fhejax.ring import Basis
 from fhejax.runtime.programs import binding_bytes
-from fhejax.runtime.residues import require_reduced, uniform_half
+from fhejax.runtime.residues import require_all_reduced, require_reduced, uniform_half
 
 
 class Decoder:
@@ -163,9 +163,7 @@ def _on_device(value: Any) -> Any:
 def _polynomials(kind: type, /, **fields: Any) -> Any:
     _require(fields["data"], np.ndarray)
     value = values.read_record(kind, **fields)
-    require_reduced(kind.__name__, value.data, value.limbs)
-    if getattr(value, "fill", None) is not None:
-        require_reduced(kind.__name__, value.fill[..., None], value.limbs)
+    require_all_reduced(value)
     return _on_device(value)
 
 

@@ -25,7 +25,7 @@ from fhejax.frontend.jit import Function
 from fhejax.frontend.program import Program
 from fhejax.frontend.release import Release
 from fhejax.runtime import programs
-from fhejax.runtime.residues import require_reduced, uniform_half
+from fhejax.runtime.residues import require_all_reduced, require_reduced, uniform_half
 
 
 class Encoder(Writer):
@@ -94,9 +94,7 @@ class Encoder(Writer):
             return self._key(name, x.check())
         if isinstance(x, Polynomials):
             x = jax.tree.map(np.asarray, x.check())
-            require_reduced(name, x.data, x.limbs)
-            if getattr(x, "fill", None) is not None:
-                require_reduced(name, x.fill[..., None], x.limbs)
+            require_all_reduced(x)
         return super().record(x)
 
     def _key(self, name: str, key: SwitchingKey | EncryptionKey) -> str:

@@ -12,13 +12,8 @@ from typing import Any, BinaryIO, Literal
 import jax
 import numpy as np
 
-from fhejax._display import show_bytes
 from fhejax._jax import eagerly, x64
-from fhejax.compiler.compilation import Compilation
-from fhejax.errors import Error, FormatError, InputError
-from fhejax.frontend.client import Client
-from fhejax.frontend.interface import Interface
-from fhejax.frontend.program import Program
+from fhejax.errors import FormatError, InputError
 from fhejax.runtime import container, disk
 from fhejax.runtime.decoder import Decoder
 from fhejax.runtime.encoder import Encoder
@@ -66,16 +61,6 @@ def loads(
     return decode("these bytes", io.BytesIO(data), memoryview(data).nbytes, expect, max_bytes, allow_insecure)
 
 
-def describe(path: str | os.PathLike[str]) -> str:
-    """What a file holds, for people. It is checked as `load` checks it, and no secret is shown."""
-    obj = load(path, max_bytes=room_for(_size(path)), allow_insecure=True)
-    lines = [
-        f"{os.fspath(path)}: {kind_of(obj)}, {show_bytes(_size(path))}, format version {container.VERSION}"
-    ]
-    secret = any(isinstance(leaf, Client) for leaf in _leaves(obj))
-    return "\n  ".join([*lines, *["It holds a SECRET KEY."] * secret, *_details(obj)])
-
-
 @x64
 def encode(obj: Any, allow_secret: bool, materials: Materials) -> tuple[list[Any], bool]:
     """The file's bytes in pieces, and whether they hold a secret key."""
@@ -115,7 +100,7 @@ def decode(
             raise FormatError("its file has been replaced by another. Restore it from a copy.")
         # The header names our own classes, so a file of another is turned away before its arrays are read.
         if kinds and all(kind.__module__.startswith("fhejax.") for kind in kinds):
-            _require_kind(header.kind, kinds, header.kind in set(map(_class_name, _subclasses(kinds))))
+            _require_kind(header.kind, kinds, header.kind in {k.__name__ for k in _subclasses(kinds)})
         with eagerly():
             obj = Decoder(container.read_tensors(file, header), max_bytes, insecure is True).read(
                 header.content
@@ -140,13 +125,9 @@ def _subclasses(kinds: Any) -> list[type]:
     return [found for kind in kinds for found in (kind, *_subclasses(kind.__subclasses__()))]
 
 
-def _class_name(kind: type) -> str:
-    return kind.__name__
-
-
 def _require_kind(found: str, kinds: tuple[type, ...], fits: bool) -> None:
     if not fits:
-        wanted = " or ".join(map(_class_name, kinds))
+        wanted = " or ".join(kind.__name__ for kind in kinds)
         raise FormatError(
             f"it holds {found[:60]!r}, and expect= asks for {wanted}. Check which file this is."
         )
@@ -160,50 +141,3 @@ def kind_of(obj: Any) -> str:
 def room_for(size: int) -> int:
     """A `max_bytes` that a sound file of this size stays within, with its keys expanded."""
     return max(MAX_BYTES, 4 * size)
-
-
-def _size(path: Any) -> int:
-    return os.path.getsize(path) if disk.is_path(path) and os.path.exists(path) else 0
-
-
-def _leaves(obj: Any) -> list[Any]:
-    """As JAX finds them, but with no need for sortable dict keys, and with no program linked."""
-    if isinstance(obj, Program):
-        return [obj]
-    children = obj.values() if isinstance(obj, dict) else jax.tree.leaves(obj, lambda x: x is not obj)
-    return [leaf for child in children for leaf in ([child] if child is obj else _leaves(child))]
-
-
-def _details(obj: Any) -> list[str]:
-    if isinstance(obj, dict | list | tuple):
-        items = list(obj.items() if isinstance(obj, dict) else enumerate(obj))
-        lines = []
-        for key, value in items[:20]:
-            first, *rest = _details(value) or ["empty"]
-            lines += [f"{key!r}: {first}", *(f"  {line}" for line in rest)]
-        return lines + [f"and {len(items) - 20} more"] * (len(items) > 20)
-    if isinstance(obj, np.ndarray | jax.Array):
-        return [f"{obj.dtype}{list(obj.shape)}, in the clear"]
-    lines = [repr(obj)]
-    if isinstance(obj, Interface):
-        inputs = [f"{name}: {spec}" for name, spec in zip(obj.names, obj.inputs, strict=True)]
-        lines = [*inputs, f"result: {obj.outputs}", repr(obj.keys)]
-    if isinstance(obj, Program | Compilation):
-        lines = _program_details(obj)
-    params = getattr(getattr(obj, "compilation", getattr(obj, "spec", obj)), "params", None)
-    lines += [repr(params)] * (params is not None)
-    return ["".join(c if c.isprintable() else "?" for c in line) for line in lines]
-
-
-def _program_details(obj: Program | Compilation) -> list[str]:
-    materials = (obj.compilation if isinstance(obj, Program) else obj).materials.values()
-    try:
-        lines = obj.summary().splitlines() if isinstance(obj, Program) else [repr(obj)]
-    except Error:  # it has not been through every pass
-        lines = [repr(obj)]
-    bound = [f"bound: {', '.join(sorted(obj.bindings))}"] if getattr(obj, "bindings", None) else []  # type: ignore[union-attr]
-    return [
-        *lines,
-        *bound,
-        f"{len(materials)} materials in the clear, {show_bytes(sum(x.nbytes for x in materials))}",
-    ]

@@ -1,5 +1,7 @@
 """Checking stored residues, and the halves of keys that a file leaves out."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -16,6 +18,13 @@ def require_reduced(name: str, data: np.ndarray, basis: Basis) -> None:
             f"this {name} has residues above their primes. Most likely its array was added or scaled directly, "
             "as jax.tree.map does. Compute with fhe.jit or the ckks functions instead."
         )
+
+
+def require_all_reduced(x: Any) -> None:
+    """`require_reduced` for every array of a ciphertext or plaintext."""
+    require_reduced(type(x).__name__, x.data, x.limbs)
+    if getattr(x, "fill", None) is not None:
+        require_reduced(type(x).__name__, x.fill[..., None], x.limbs)
 
 
 @x64

@@ -142,9 +142,8 @@ class Store(Displayed):
                         *(file, size, expect, limit, allow_insecure, found.sha256),
                     )
             except disk.MissingFileError:
-                if (
-                    found in self
-                ):  # otherwise it was deleted a moment ago, and the next turn says so or finds a newer
+                # If it was deleted a moment ago, the next turn says so, or finds a newer one.
+                if found in self:
                     raise FormatError(
                         f"generation {found.generation} of {found.name!r} has lost its file, {str(found.path)!r}. "
                         "Restore that from a copy, or delete the generation."

@@ -1,6 +1,6 @@
 """The ring and ckks primitives as sequences of launches, on arrays with one batch axis.
 
-A key switch is eight launches at any level. Raising takes two inverse passes, the conversion joined to the
+A key switch is eight to eleven launches at any level. Raising takes two inverse passes, the conversion joined to the
 first forward pass, and the second joined to the key product. Dividing takes the same four, and ends in the
 subtraction and the automorphism. `tuning` says which launches join for the work at hand.
 """

@@ -97,7 +97,7 @@ class Rows(Way):
         if operation.name not in _TRANSFORMS and not any(isinstance(x, Split | Held) for x in operands):
             return NotImplemented
         # An operand's core has no limbs (rank 0), ends in them (rank 1), or ends in them and a width.
-        ranks = [operation.ranks[min(i, len(operation.ranks) - 1)] for i in range(len(operands))]
+        ranks = [operation.core_rank(i) for i in range(len(operands))]
         given = [
             self.local(x if rank > 1 else self.whole(x)[..., None], self.owners(basis))
             if rank
