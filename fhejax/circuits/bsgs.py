@@ -39,11 +39,20 @@ class Plan:
 
 def with_width(offsets: Sequence[int], width: int) -> Plan:
     """The plan whose baby steps are the offsets modulo `width`."""
+    return Plan(_ordered({k % width for k in offsets}), _ordered({k - k % width for k in offsets}))
 
-    def ordered(steps: set[int]) -> tuple[int, ...]:
-        return tuple(sorted(steps, key=lambda step: (step != 0, step)))
 
-    return Plan(ordered({k % width for k in offsets}), ordered({k - k % width for k in offsets}))
+def without_laps(plan: Plan, offsets: Sequence[int], period: int) -> Plan:
+    """`plan` with 0 for each multiple of the period, and no giant step whose offsets earlier ones serve."""
+    babies, giants = (
+        _ordered({k if k % period else 0 for k in steps}) for steps in (plan.babies, plan.giants)
+    )
+    rows = Plan(babies, giants).table(offsets, period)
+    return Plan(babies, tuple(giant for giant, row in zip(giants, rows, strict=True) if row.max() >= 0))
+
+
+def _ordered(steps: set[int]) -> tuple[int, ...]:
+    return tuple(sorted(steps, key=lambda step: (step != 0, step)))
 
 
 def candidates(offsets: Sequence[int], period: int) -> list[Plan]:

@@ -46,6 +46,7 @@ def linear_transform(
         plan = bsgs.cheapest(offsets, slots, x.params.gadget(x.level))
     else:
         plan = bsgs.with_width([int(k) for k in diagonals], check_width(baby_steps))
+        plan = bsgs.without_laps(plan, offsets, slots)
     table = plan.table(offsets, slots)
     encoded = ckks.encode_periodic(
         bsgs.arrange(values, table, plan.giants), x.params, level=x.level, basis="QP"

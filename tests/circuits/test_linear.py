@@ -30,3 +30,11 @@ def test_against_rolled_sums():
 def test_bad_diagonals(diagonals):
     with pytest.raises(fhe.Error):
         linear_transform(client(TINY, 0).encrypt_slots(1.0), diagonals, all_keys(0))
+
+
+@pytest.mark.parametrize(("offsets", "width"), [([65], 2), ([-1], 64), ([2, 67], 2)])
+def test_steps_that_wrap_round_the_slots(offsets, width):
+    owner, x = client(TINY, 0), uniform(64)
+    diagonals = {k: uniform(64, seed=k + 9) for k in offsets}
+    y = linear_transform(owner.encrypt_slots(x), diagonals, all_keys(0), baby_steps=width)
+    assert worst(owner.decrypt(y), sum(d * np.roll(x, k) for k, d in diagonals.items())) < 1e-8
