@@ -46,6 +46,12 @@ def show_bytes(size: float) -> str:
     return f"{size / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB')[power]}"
 
 
+def show_seconds(seconds: float) -> str:
+    """Such as "1.5 ms"."""
+    factor, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "us")
+    return f"{seconds * factor:.3g} {unit}"
+
+
 def show_level(level: int, depth: int) -> str:
     """A level as a gauge, with what it means."""
     gauge = "●" * level + "○" * (depth - level) + " " if 0 < depth <= 32 else ""

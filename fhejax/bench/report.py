@@ -8,12 +8,12 @@ from typing import Any
 import jax
 from rich.table import Table
 
+from fhejax._display import show_seconds
 from fhejax.bench.peer import peer
 from fhejax.bench.timing import Result, measure
 from fhejax.bench.workloads import CPU_ROWS, ROWS, SETS
 from fhejax.ckks.presets import preset
 from fhejax.errors import InputError
-from fhejax.frontend.layers import show_seconds
 from fhejax.frontend.program import Program
 from fhejax.ring import registry
 
