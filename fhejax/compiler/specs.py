@@ -135,10 +135,10 @@ class _ArraySpec:
         parts = (values.real, values.imag) if self.is_complex else (values,)
         outside = np.logical_or.reduce([(part < low) | (part > high) for part in parts])
         if found := first_where(values, np.asarray(outside)):
-            raise RangeError(f"{found}, outside the declared range {_show_range(self.range)}. {cure}")
+            raise RangeError(f"{found}, outside the declared range {show_range(self.range)}. {cure}")
 
     def _describe(self, **details: Any) -> str:
-        given = {"dtype": self.dtype, "range": self.range and _show_range(self.range), **details}
+        given = {"dtype": self.dtype, "range": self.range and show_range(self.range), **details}
         parts = [str(self.shape), *(f"{k}={v}" for k, v in given.items() if v is not None)]
         return f"{type(self).__name__}({', '.join(parts)})"
 
@@ -253,7 +253,8 @@ def _read_range(bounds: Any, shape: Shape) -> Range:
     return frozen(low.tolist()), frozen(high.tolist())
 
 
-def _show_range(bounds: Range) -> str:
+def show_range(bounds: Range) -> str:
+    """Such as "(-1, 1)", also for bounds by entry."""
     low, high = bounds
     text = f"({np.min(low, initial=np.inf):g}, {np.max(high, initial=-np.inf):g})"
     return text if np.ndim(low) == np.ndim(high) == 0 else f"{text} at the widest"

@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fhejax._jax import is_traced, x64
 from fhejax.ckks import collectives
 from fhejax.ckks.pytree import Pytree
 from fhejax.ckks.values import Ciphertext
+from fhejax.compiler.specs import show_range
 from fhejax.errors import InputError, RangeError
 from fhejax.frontend.arrays import Packed
 from fhejax.frontend.tracing import current_trace
@@ -29,10 +31,11 @@ def psum(x: Any, axis_name: str) -> Any:
         if not isinstance(value, Packed) or value.range is None:
             return value
         count, spec = collectives.axis_size(axis_name), value.spec
-        low, high = (count * edge for edge in value.range)
-        if max(-low, high) > (capacity := value.ciphertext.params.capacity(value.level)):
+        low, high = (count * np.asarray(edge) for edge in value.range)
+        largest = np.max(np.maximum(-low, high), initial=0)
+        if largest > (capacity := value.ciphertext.params.capacity(value.level)):
             raise RangeError(
-                f"psum: a sum of {count} values in {value.range} may reach {max(-low, high):.3g}, and level "
+                f"psum: a sum of {count} values in {show_range(value.range)} may reach {largest:.3g}, and level "
                 f"{value.level} holds {capacity:.3g}. Scale them down first, or compile with spare_levels=1."
             )
         return value.replace(spec=spec.replace(range=(low, high)))

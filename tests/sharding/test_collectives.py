@@ -110,3 +110,11 @@ def test_a_sum_that_its_level_cannot_hold_is_refused():
     )
     with pytest.raises(fhe.Error, match="spare_levels"):
         on_each(lambda x: fhe.psum(x, "i"), x)
+
+
+def test_a_sum_widens_the_range_of_each_entry():
+    clear, edges = uniform(4, 8), np.arange(1.0, 9)
+    x = OWNER().encrypt(clear, range=(-edges, edges), batch_dims=1)
+    total = on_each(lambda x: fhe.psum(x, "i"), x)
+    assert total.range == (tuple(-4 * edges), tuple(4 * edges))
+    assert worst(OWNER().decrypt(total), clear.sum(0)) < 1e-6
