@@ -16,11 +16,12 @@ from fhejax.compiler.approximation.rules import APPROXIMATED
 from fhejax.compiler.compilation import Compilation, compilation_of
 from fhejax.compiler.ir import loops, slots
 from fhejax.compiler.ir.evaluate import rebind, variables
-from fhejax.compiler.ir.keys import key_needs
+from fhejax.compiler.ir.keys import key_name, key_needs
 from fhejax.compiler.ir.primitives import (
     PRIMITIVES,
     argument_p,
     from_ciphertext_p,
+    is_encrypted_argument,
     key_p,
     material_p,
     opaque_p,
@@ -114,10 +115,7 @@ def on_encrypted_arrays(compilation: Compilation) -> list[JaxprEqn]:
     encrypted: set[Any] = set()
     found = []
     for eqn in compilation.jaxpr.eqns:
-        source = eqn.primitive is argument_p and isinstance(
-            compilation.inputs[eqn.params["index"]], Encrypted
-        )
-        source = eqn.primitive is from_ciphertext_p or (source and eqn.params["dtype"] != np.uint64)
+        source = eqn.primitive is from_ciphertext_p or is_encrypted_argument(eqn, compilation.inputs)
         if source or loops.carries_array(eqn) or not encrypted.isdisjoint(variables(eqn.invars)):
             found.append(eqn)
             encrypted.update(() if eqn.primitive is to_ciphertext_p else eqn.outvars)
@@ -195,7 +193,7 @@ def _wrong_rotation_keys(compilation: Compilation) -> list[str]:
             continue
         elements = np.ravel(compilation.materials.get(source.params["name"], ())).tolist()
         for element, key in zip(elements, keys, strict=False):
-            name = key and key.primitive is key_p and (key.params["kind"], key.params["step"])
+            name = key and key.primitive is key_p and key_name(key)
             if name and (name[0] == "relinearize" or galois_element(name, compilation.params) != element):
                 found.append(_at(eqn, f"takes the {describe(name)} for the Galois element {element}"))
     return found

@@ -101,7 +101,7 @@ def hashable(spec: Any) -> Any:
 def show(spec: Any) -> str:
     """A spec in an error message."""
     if isinstance(spec, Polynomials):
-        return repr(spec.replace(scale=spec.scale)).replace(f", key={getattr(spec, 'key_id', '')}", "")
+        return repr(spec).replace(f", key={getattr(spec, 'key_id', '')}", "")
     return repr(spec)
 
 

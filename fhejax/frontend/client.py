@@ -140,10 +140,8 @@ def _brief(value: Any) -> str:
 
 
 def _stack(arrays: list[jax.Array]) -> jax.Array:
-    if (
-        next(iter(arrays[0].devices())).platform == "cpu"
-    ):  # where NumPy shares the memory, and compiles nothing
-        return jax.device_put(np.stack(arrays))
+    if next(iter(arrays[0].devices())).platform == "cpu":
+        return jax.device_put(np.stack(arrays))  # NumPy shares the memory there, and compiles nothing
     return jnp.concatenate([jnp.stack(arrays[i : i + 16]) for i in range(0, len(arrays), 16)])
 
 

@@ -25,8 +25,9 @@ from fhejax.compiler.ir.primitives import argument_p
 from fhejax.compiler.linking.watching import watching
 from fhejax.errors import InputError, RangeError, UnsupportedError
 from fhejax.frontend.client import Client
-from fhejax.frontend.layers import FINISHING, Place, Places, Tabulated, require_concrete, table
+from fhejax.frontend.layers import FINISHING, Place, Places, require_concrete
 from fhejax.frontend.simulation import clear_inputs
+from fhejax.frontend.tables import Tabulated, table
 
 _SHOWN = 120
 _SAME_VALUES = ("within", "convert_element_type", "reshape")

@@ -1,4 +1,4 @@
-"""The decorator."""
+"""`fhe.jit`, and the function that it returns."""
 
 import dataclasses
 import functools
@@ -24,6 +24,7 @@ from fhejax.compiler.passes.select_kernels import Backend, choices
 from fhejax.compiler.pipeline import Pipeline, default_pipeline, remaining
 from fhejax.compiler.search import run_cheapest
 from fhejax.compiler.specs import Public
+from fhejax.compiler.text.arrays import equations
 from fhejax.errors import InputError, ParameterError
 from fhejax.frontend.advice import Advised
 from fhejax.frontend.calls import Call, Caller
@@ -198,7 +199,8 @@ class Function(Advised, Generic[P, R]):
         levels: dict[int, int] = {}
         while True:
             traced = trace(self.reference, self._caller, call, params, options, levels)
-            if not _crosses(traced.jaxpr) or "levels" not in self._settings.pipeline.names:
+            crosses = any(eqn.primitive is to_ciphertext_p for eqn in equations(traced.jaxpr))
+            if not crosses or "levels" not in self._settings.pipeline.names:
                 return traced
             try:
                 self._settings.pipeline.until("levels").run(traced)
@@ -223,11 +225,6 @@ class Function(Advised, Generic[P, R]):
         if calibrate is not None:
             traced = traced.replace(options=dataclasses.replace(options, samples=_samples(traced, calibrate)))
         return self._settings.link(run_cheapest(self._settings.pipeline, traced))
-
-
-def _crosses(jaxpr: Any) -> bool:
-    inner = jax.extend.core.subjaxprs(jaxpr)
-    return any(eqn.primitive is to_ciphertext_p for eqn in jaxpr.eqns) or any(map(_crosses, inner))
 
 
 def _samples(traced: Compilation, calibrate: Any) -> tuple[Any, ...]:

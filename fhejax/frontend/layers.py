@@ -1,7 +1,5 @@
-"""Which part of the user's code each equation works for, and tables of such parts."""
+"""Which part of the user's code each equation works for, for profiles and error traces."""
 
-import functools
-import html
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +13,6 @@ from fhejax.errors import UnsupportedError
 FINISHING = (slots.relinearize_p, slots.rescale_p, slots.within_p)
 
 _UNKNOWN = where(None)
-_WIDEST = 60
 
 
 class Place(NamedTuple):
@@ -59,29 +56,3 @@ def show_seconds(seconds: float) -> str:
     """Such as "1.5 ms"."""
     factor, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "us")
     return f"{seconds * factor:.3g} {unit}"
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[str]], texts: int) -> list[str]:
-    """Aligned lines, with text in the first `texts` columns and numbers in the rest. Empty columns are left out."""
-    shorten = functools.partial(_shorten, _WIDEST)
-    columns = [(i, [name, *(shorten(row[i]) for row in rows)]) for i, name in enumerate(header)]
-    padded = [
-        [(str.ljust if i < texts else str.rjust)(cell, max(map(len, cells))) for cell in cells]
-        for i, cells in columns
-        if any(cells[1:])
-    ]
-    return ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
-
-
-def _shorten(width: int, text: str) -> str:
-    return text if len(text) <= width else text[: width - 3] + "..."
-
-
-class Tabulated:
-    """Shows as its text at a prompt and in a notebook."""
-
-    def __repr__(self) -> str:
-        return str(self)
-
-    def _repr_html_(self) -> str:
-        return f'<pre class="tex2jax_ignore mathjax_ignore">{html.escape(str(self))}</pre>'

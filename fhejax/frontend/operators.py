@@ -97,7 +97,7 @@ def apply(name: str, *operands: Any) -> Any:
     if name == "mul" and (product := _times_whole(*operands)) is not None:
         return product
     fixed = [name == "pow" and isinstance(x, numbers.Real) for x in operands]
-    if name == "truediv" and not isinstance(operands[1], EncryptedArray) and not is_traced(operands[1]):
+    if name == "truediv" and not is_traced(operands[1]):
         if not (divisor := as_numbers(operands[1])).all():
             raise InputError("the divisor holds a zero, and only finite numbers can be encoded.")
         return apply("mul", operands[0], 1 / divisor)

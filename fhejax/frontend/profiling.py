@@ -25,7 +25,8 @@ from fhejax.compiler.linking import pieces, stepwise
 from fhejax.compiler.linking.link import Link
 from fhejax.compiler.linking.watching import watching
 from fhejax.errors import InputError, UnsupportedError
-from fhejax.frontend.layers import Place, Places, Tabulated, require_concrete, show_seconds, table
+from fhejax.frontend.layers import Place, Places, require_concrete, show_seconds
+from fhejax.frontend.tables import Tabulated, table
 from fhejax.ring import registry
 from fhejax.ring.primitive import Operation
 

@@ -3,35 +3,32 @@
 import dataclasses
 import functools
 import inspect
-import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from fhejax._jax import is_staging, is_traced, x64
+from fhejax._jax import is_staging, is_traced
 from fhejax.ckks.keys import EvaluationKeys, resolve_keys
 from fhejax.ckks.needs import KeyName, KeyNeeds
-from fhejax.ckks.pytree import Pytree, to_device
-from fhejax.ckks.values import Ciphertext, require_same
+from fhejax.ckks.pytree import to_device
+from fhejax.ckks.values import Ciphertext
 from fhejax.compiler.analysis.costs import counts
-from fhejax.compiler.compilation import MAIN_KEY, Compilation, Report, Signature
+from fhejax.compiler.compilation import Compilation, Report, Signature
 from fhejax.compiler.ir.keys import key_needs
 from fhejax.compiler.linking.executable import executable
 from fhejax.compiler.linking.hosting import to_host
 from fhejax.compiler.linking.link import Link, default_device, require_executable
 from fhejax.compiler.linking.memory import Memory
-from fhejax.compiler.linking.routes import Routes, find_routes
+from fhejax.compiler.linking.routes import Routes
 from fhejax.compiler.passes.select_kernels import Backend, choices
 from fhejax.compiler.specs import Encrypted, Public, by_spec
 from fhejax.errors import Error, InputError
+from fhejax.frontend import running
 from fhejax.frontend.advice import Advised
-from fhejax.frontend.arguments import Identities, admit, rename
-from fhejax.frontend.arrays import wrap
+from fhejax.frontend.arguments import Identities, admit
 from fhejax.frontend.budgets import checked_budget, operand_types
 from fhejax.frontend.client import Client
 from fhejax.frontend.error_trace import ErrorTrace, check_item, check_traceable, error_trace
@@ -42,7 +39,6 @@ from fhejax.frontend.streaming import stream
 from fhejax.frontend.summary import Summary, summarize
 from fhejax.frontend.tracing import current_trace
 
-_MAX_CLOSED_OVER = 64 << 20
 _CALL = inspect.signature(lambda *args, keys=None, **kwargs: None)
 
 
@@ -257,21 +253,15 @@ class Program(Advised):
         staged = (fixed.traced or is_traced(operands)) and is_staging()
         if staged:
             link.require_no_budget("run under jax.jit")
-            _refuse_closure(fixed.arrays)
+            running.refuse_closure(fixed.arrays)
         if staged or fixed.traced:
             operands = [(x, ()) for x in fixed.arrays] + operands
         else:
             run = run.holding(fixed.arrays)
-        batches = {shape for _, shape in admitted.values()}
-        try:
-            batch = batches.pop() if len(batches) == 1 else np.broadcast_shapes(*batches)
-        except ValueError:
-            shapes = {code.owners[i]: shape for i, (_, shape) in admitted.items() if shape}
-            raise InputError(
-                f"the arguments' batch shapes do not broadcast: {shapes}. Make them equal."
-            ) from None
-        results = _run(run, operands, batch)
-        outputs = [_output(spec, arrays, identities) for spec, arrays in by_spec(code.outputs, results)]
+        results = running.run_batched(run, operands, running.common_batch(admitted, code.owners))
+        outputs = [
+            running.output(spec, arrays, identities) for spec, arrays in by_spec(code.outputs, results)
+        ]
         return self.signature.results.unflatten(outputs)
 
     def map(
@@ -388,60 +378,9 @@ class Program(Advised):
             flat.update(enumerate(leaves, code.owners.index(name) if leaves else 0))
         return flat
 
-    def _select_keys(
-        self, keys: Any, identities: Identities
-    ) -> tuple[EvaluationKeys | None, tuple[KeyName, ...], Routes]:
-        """The keys that the program reads, their names, and the rotations to compose from them."""
-        needs = self._static.code.needs
-        if not needs.entries:
-            return None, (), ()
-        keys = resolve_keys("this program", keys)
-        require_same("this program", needs, keys, "params")
-        identities.match(self.signature.key_owner, keys.key_id, "`keys`")
-        routes = find_routes(needs, keys)
-        parts = dict(routes)
-        used = {
-            part: keys.lookup("this program", part, level)
-            for name, level in needs.entries
-            for part in parts.get(name, [name])
-        }
-        return keys if routes else keys.replace(entries=used), tuple(used), routes
+    def _select_keys(self, keys: Any, identities: Identities) -> running.Selection:
+        return running.select_keys(self._static.code.needs, keys, self.signature.key_owner, identities)
 
 
 def _stored(x: Any) -> Any:
     return x if is_traced(x) else to_device(x)
-
-
-def _refuse_closure(arrays: Sequence[Any]) -> None:
-    size = sum(x.nbytes for x in arrays if not is_traced(x))
-    if size > _MAX_CLOSED_OVER:
-        raise InputError(
-            f"an outer jit or scan would build {size / 2**20:.0f} MiB of keys and weights into its executable. Pass "
-            "them as arguments: jax.jit(lambda program, x: program(x))(program.bind(keys), x)."
-        )
-
-
-@x64
-def _run(run: Any, operands: Sequence[tuple[Any, tuple[int, ...]]], batch: tuple[int, ...]) -> list[Any]:
-    """Call an executable, which takes one batch axis, on operands with any batch shapes."""
-    mapped = tuple(bool(shape) for _, shape in operands)
-
-    def flat(x: Any, shape: tuple[int, ...]) -> Any:
-        if not shape or (shape == batch and len(batch) == 1):
-            return x
-        core = x.shape[len(shape) :]
-        return jnp.broadcast_to(x, batch + core).reshape(math.prod(batch), *core)
-
-    results = run([flat(*operand) for operand in operands], mapped)
-    if batch and not any(mapped):
-        return [jnp.broadcast_to(y, batch + y.shape) for y in results]
-    return [y.reshape(batch + y.shape[1:]) for y in results] if len(batch) > 1 else results
-
-
-def _output(spec: Any, arrays: list[Any], identities: Identities) -> Any:
-    if isinstance(spec, Pytree):
-        return jax.tree.unflatten(jax.tree.structure(rename(spec, identities)), arrays)
-    if isinstance(spec, Public):
-        return arrays[0]
-    scale = spec.params.scales[spec.level]
-    return wrap(Ciphertext(arrays[0], spec.params, spec.level, scale, "ntt", identities(MAIN_KEY)), spec)

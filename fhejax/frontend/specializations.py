@@ -42,7 +42,7 @@ class CallType:
             tuple(map(hashable, specs)),
             specs,
             owners,
-        )  # type: ignore[attr-defined]
+        )
 
 
 @dataclasses.dataclass(frozen=True)

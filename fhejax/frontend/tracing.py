@@ -18,7 +18,7 @@ from fhejax.compiler.compilation import MAIN_KEY, Compilation, Options, Signatur
 from fhejax.compiler.ir.keys import SymbolicKeys
 from fhejax.compiler.ir.primitives import argument_p
 from fhejax.compiler.ir.rewrite import Rewriter, retrace
-from fhejax.compiler.ir.source import is_library
+from fhejax.compiler.ir.source import is_library, show_line
 from fhejax.compiler.specs import Encrypted, Public, Structure
 from fhejax.errors import Error, InputError, MismatchError, UnsupportedError
 from fhejax.frontend.arguments import flatten, rename, specs_of
@@ -194,10 +194,7 @@ def _results(result: Any, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], 
 def _explained(error: Exception, placeholders: Mapping[str, str], specs: Sequence[Any]) -> Exception | None:
     """Our own error for one that JAX or Flax raises while tracing, where we know the cure."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_library(frame.filename)]
-    line = ""
-    if frames:
-        text = f", in `{frames[-1].line}`" if frames[-1].line else ""
-        line = f"\n  It happens at {frames[-1].filename.rpartition('/')[2]}:{frames[-1].lineno}{text}."
+    line = f"\n  It happens at {show_line(frames[-1].filename, frames[-1].lineno or 0)}." if frames else ""
     all_clear = bool(specs) and all(isinstance(spec, Public) for spec in specs)
     if isinstance(error, jax.errors.TracerArrayConversionError) and not all_clear:
         return UnsupportedError(

@@ -14,7 +14,7 @@ import pytest
 import fhejax as fhe
 from fhejax.compiler.linking import chunks, executable
 from fhejax.compiler.linking.link import Link
-from fhejax.frontend import program as program_module
+from fhejax.frontend import running
 from tests.support import TINY, UNIT, all_keys, client, uniform, worst
 
 X, W = uniform(2, 3, 8), uniform(8, 8)
@@ -66,7 +66,7 @@ def test_as_an_argument_of_the_users_jit(owner, weighted, monkeypatch):
     bound = weighted.bind(b=0.5)
     y = jax.jit(lambda program, x, w: jax.vmap(program)(x, w))(bound, x, X[1])
     assert worst(owner.decrypt(y), X[0] * X[1] + 0.5) < 1e-7
-    monkeypatch.setattr(program_module, "_MAX_CLOSED_OVER", 10)
+    monkeypatch.setattr(running, "_MAX_CLOSED_OVER", 10)
     with pytest.raises(fhe.Error, match="as arguments"):
         jax.jit(bound)(x, X[0, 0])
 

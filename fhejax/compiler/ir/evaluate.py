@@ -14,6 +14,7 @@ from fhejax.ring import registry
 from fhejax.ring.primitive import Operation
 
 Visit = Callable[..., Any]
+CALLS = ("jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 
 
 def evaluate(jaxpr: Jaxpr, visit: Visit, arguments: Sequence[Any] = ()) -> list[Any]:
@@ -48,6 +49,11 @@ def read(values: dict[Var, Any], atom: Any) -> Any:
 def variables(atoms: Iterable[Any]) -> list[Var]:
     """The atoms that are not literals."""
     return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def callee(eqn: JaxprEqn) -> Any:
+    """The jaxpr that one of CALLS runs."""
+    return next(eqn.params[name] for name in ("jaxpr", "call_jaxpr", "fun_jaxpr") if name in eqn.params)
 
 
 def as_list(eqn: JaxprEqn, result: Any) -> list[Any]:

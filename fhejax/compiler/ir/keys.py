@@ -3,6 +3,7 @@
 import jax
 from jax import Array
 
+from fhejax._jax import JaxprEqn
 from fhejax.ckks.needs import KeyName, KeyNeeds, key_shape
 from fhejax.ckks.values import Ciphertext
 from fhejax.compiler.compilation import Compilation
@@ -32,8 +33,13 @@ class SymbolicKeys:
         return key_p.bind(kind=name[0], step=name[1], level=x.level, shape=key_shape(x.params, x.level, name))
 
 
+def key_name(eqn: JaxprEqn) -> KeyName:
+    """Which key a `key` equation reads."""
+    return eqn.params["kind"], eqn.params["step"]
+
+
 def key_needs(compilation: Compilation) -> KeyNeeds:
     """The keys that a lowered program reads."""
     assert compilation.params is not None
-    uses = (eqn.params for eqn in compilation.jaxpr.eqns if eqn.primitive is key_p)
-    return KeyNeeds.collect(compilation.params, (((use["kind"], use["step"]), use["level"]) for use in uses))
+    uses = ((key_name(eqn), eqn.params["level"]) for eqn in compilation.jaxpr.eqns if eqn.primitive is key_p)
+    return KeyNeeds.collect(compilation.params, uses)

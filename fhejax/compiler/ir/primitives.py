@@ -1,7 +1,7 @@
 """The primitives that belong to no dialect of ciphertexts: sources, crossings and clear helpers."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from fhejax._jax import JaxprEqn
+from fhejax.compiler.specs import Encrypted
 from fhejax.errors import UnsupportedError
 
 PRIMITIVES: dict[str, Primitive] = {}
@@ -47,6 +49,16 @@ material_p = define("material", _declared)
 key_p = define("key", _declared_residues)
 
 SOURCES = (argument_p, material_p, key_p)
+
+
+def is_encrypted_argument(eqn: JaxprEqn, inputs: Sequence[Any]) -> bool:
+    """Whether the equation reads an encrypted input as an array, and not yet as residues."""
+    return (
+        eqn.primitive is argument_p
+        and isinstance(inputs[eqn.params["index"]], Encrypted)
+        and eqn.params["dtype"] != np.uint64
+    )
+
 
 # to_ciphertext[site, level, shape](array) and from_ciphertext[spec](residues): `fhe.to_slots`, `fhe.from_slots`.
 to_ciphertext_p = define("to_ciphertext", _declared_residues)

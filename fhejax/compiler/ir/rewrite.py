@@ -16,8 +16,13 @@ from fhejax.compiler.compilation import Compilation, Report, compilation_of, fro
 from fhejax.compiler.ir import slots
 from fhejax.compiler.ir.evaluate import as_list, evaluate, rebind, variables
 from fhejax.compiler.ir.loops import carries_array
-from fhejax.compiler.ir.primitives import argument_p, from_ciphertext_p, material_p, to_ciphertext_p
-from fhejax.compiler.specs import Encrypted
+from fhejax.compiler.ir.primitives import (
+    argument_p,
+    from_ciphertext_p,
+    is_encrypted_argument,
+    material_p,
+    to_ciphertext_p,
+)
 from fhejax.errors import InputError
 
 Rule = Callable[..., Any]
@@ -118,8 +123,7 @@ class Rewriter:
     def trace_roles(self, eqn: JaxprEqn, operands: Any, result: Any) -> None:
         """Record whether an equation's results are encrypted."""
         if eqn.primitive is argument_p:
-            spec = self.compilation.inputs[eqn.params["index"]]
-            encrypted = isinstance(spec, Encrypted) and eqn.params["dtype"] != np.uint64
+            encrypted = is_encrypted_argument(eqn, self.compilation.inputs)
         elif eqn.primitive in (to_ciphertext_p, slots.export_p):
             encrypted = False
         else:
@@ -128,9 +132,7 @@ class Rewriter:
             )
             encrypted = source or any(map(self.is_encrypted, operands))
         if encrypted:
-            traced = (
-                x for x in as_list(eqn, result) if is_traced(x)
-            )  # not a pass's own forms, which are large
+            traced = filter(is_traced, as_list(eqn, result))  # not a pass's own forms, which are large
             self._encrypted.update((id(x), x) for x in traced if self.constant(x) is None)
 
     def _read_material(self, name: str, eqn: JaxprEqn | None = None) -> Any:
@@ -217,9 +219,8 @@ def retrace(rewriter: Rewriter, program: Callable[[], list[Any]]) -> Jaxpr:
             "this function closes over a value that an outer jit, vmap or grad is tracing. Pass it as an argument."
         )
 
-    def stored(
-        x: Any,
-    ) -> Any:  # a copy, so that a later change to the user's weights cannot reach the program
+    def stored(x: Any) -> Any:
+        """A copy, so that a later change to the user's weights cannot reach the program."""
         if not is_random_key(x):
             return rewriter.material("constant", np.array(x))
         return jax.random.wrap_key_data(stored(key_data[id(x)]), impl=jax.random.key_impl(x))

@@ -25,8 +25,11 @@ def where(source_info: Any) -> str:
     if not frames:
         return "an unknown line"
     frame = next((f for f in frames if not is_library(f.file_name)), frames[0])
-    text = linecache.getline(frame.file_name, frame.line_num).strip()
-    in_notebook = re.search(r"ipykernel_\d+[\\/]\d+\.py$", frame.file_name)
-    return f"{'cell' if in_notebook else os.path.basename(frame.file_name)}:{frame.line_num}" + (
-        f", in `{text}`" if text else ""
-    )
+    return show_line(frame.file_name, frame.line_num)
+
+
+def show_line(file_name: str, number: int) -> str:
+    """A place in a file, with its code if that can be read. A notebook's temporary file is called "cell"."""
+    text = linecache.getline(file_name, number).strip()
+    name = "cell" if re.search(r"ipykernel_\d+[\\/]\d+\.py$", file_name) else os.path.basename(file_name)
+    return f"{name}:{number}, in `{text}`" if text else f"{name}:{number}"

@@ -7,6 +7,7 @@ from typing import Any
 from fhejax._display import show_bytes
 from fhejax._jax import Var
 from fhejax.ckks.needs import KeyName
+from fhejax.compiler.ir.keys import key_name
 from fhejax.compiler.ir.primitives import key_p
 from fhejax.compiler.linking.hosting import is_worth_hosting
 from fhejax.compiler.linking.link import Link
@@ -48,7 +49,7 @@ def plan(
     holders: dict[Var, list[int]] = {var: [i] for i, var in enumerate(link.frontier)}
     numbers = {name: first_key + i for i, name in enumerate(key_names)}
     for eqn in (eqn for eqn in link.eqns if eqn.primitive is key_p):
-        name = eqn.params["kind"], eqn.params["step"]
+        name = key_name(eqn)
         holders[eqn.outvars[0]] = [numbers[part] for part in routes.get(name, [name])]
     hosted = {var: [k for k in held if is_worth_hosting(operands[k])] for var, held in holders.items()}
     itinerary = Itinerary(link.eqns, hosted)

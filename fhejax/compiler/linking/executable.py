@@ -1,4 +1,4 @@
-"""Calling a linked program: on arrays, or as one primitive under the user's jit and vmap."""
+"""Calling a linked program: whole, piece by piece, within a budget, or on a mesh."""
 
 import dataclasses
 import functools
@@ -9,28 +9,25 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray, Tracer
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
 
-from fhejax._jax import JaxprEqn, eagerly, lower_as, x64
+from fhejax._jax import JaxprEqn, eagerly, x64
 from fhejax.ckks.needs import KeyName, galois_element
 from fhejax.compiler.ir import loops
 from fhejax.compiler.ir.evaluate import read, rebind
+from fhejax.compiler.ir.keys import key_name
 from fhejax.compiler.ir.primitives import argument_p, key_p
 from fhejax.compiler.linking import budget, pieces, stepwise
 from fhejax.compiler.linking.chunks import chunk_size, in_chunks
 from fhejax.compiler.linking.hosting import to_device
 from fhejax.compiler.linking.link import Link, default_device, leaf_of
 from fhejax.compiler.linking.memory import Memory
+from fhejax.compiler.linking.primitive import Mapped, program_p
 from fhejax.compiler.linking.residency import Residents
 from fhejax.compiler.linking.routes import Route, Routes, composed
-from fhejax.compiler.linking.varying import result_types
 from fhejax.compiler.linking.watching import is_watched, watched
 from fhejax.errors import UnsupportedError
 from fhejax.ring import dispatch, modular, registry
 from fhejax.ring.primitive import Operation
-
-Mapped = tuple[bool, ...]  # for each operand, whether it has the leading batch axis
 
 
 class Executable:
@@ -73,11 +70,11 @@ class Executable:
                     "a profile or an error trace runs on one device. Call it outside fhe.sharded, on values that "
                     "lie on no mesh."
                 )
-            operands, mapped = self._with_held(operands, mapped)
+            operands, mapped = self.with_held(operands, mapped)
             return mesh.run(self._task(mapped), operands)
         if any(isinstance(x, Tracer) for x in operands):
             return program_p.bind(*operands, executable=self, mapped=mapped)
-        operands, mapped = self._with_held(operands, mapped)
+        operands, mapped = self.with_held(operands, mapped)
         placed = next((x for x in reversed(operands) if isinstance(x, jax.Array)), None)
         devices = {default_device()} if placed is None else placed.devices()
         with eagerly():
@@ -107,7 +104,8 @@ class Executable:
 
         return self._compiled.get(("mesh", mapped), make)
 
-    def _with_held(self, operands: Sequence[Any], mapped: Mapped) -> tuple[list[Any], Mapped]:
+    def with_held(self, operands: Sequence[Any], mapped: Mapped) -> tuple[list[Any], Mapped]:
+        """All the operands, with those of `holding` first."""
         return [*self._held, *operands], (False,) * len(self._held) + mapped
 
     def traceable(self, mapped: Mapped, platform: str | None = None) -> Callable[..., list[Any]]:
@@ -152,7 +150,7 @@ class Executable:
             if eqn.primitive in loops.MARKERS:
                 return given[0]
             if eqn.primitive is key_p:
-                name = eqn.params["kind"], eqn.params["step"]
+                name = key_name(eqn)
                 assert params is not None
                 if name not in self.routes:
                     return keys[name]
@@ -228,53 +226,3 @@ def executable(
     ambient = registry.selected_backend()
     key = (key_names, routes, tuple(forced.items()), ambient, registry.generation())
     return link.executables.get(key, lambda: Executable(link, key_names, routes, forced, ambient))
-
-
-# The primitive keeps the program in 64-bit mode under a caller who is not, and lets vmap run it in chunks.
-program_p = Primitive("fhejax_program")
-program_p.multiple_results = True
-program_p.def_impl(lambda *operands, executable, mapped: executable(operands, mapped))
-
-
-@program_p.def_abstract_eval
-@x64
-def _result_types(*operands: ShapedArray, executable: Executable, mapped: Mapped) -> list[ShapedArray]:
-    batch = operands[mapped.index(True)].shape[:1] if any(mapped) else ()
-    return result_types(executable.link, operands, batch)
-
-
-@x64
-def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None], *, executable: Executable, mapped: Mapped
-) -> Any:
-    moved = [jnp.moveaxis(x, axis, 0) if axis else x for x, axis in zip(operands, axes, strict=True)]
-    outer = tuple(axis is not None for axis in axes)
-    if not any(mapped):
-        results = executable(moved, outer)
-        return results, [0] * len(results)
-    inner = mapped.index(True)
-    sizes = moved[outer.index(True)].shape[0], moved[inner].shape[outer[inner]]
-
-    def merged(x: Array, has_outer: bool, has_inner: bool) -> Array:
-        if not has_outer and not has_inner:
-            return x
-        core = x.shape[has_outer + has_inner :]
-        x = x.reshape(sizes[0] if has_outer else 1, sizes[1] if has_inner else 1, *core)
-        return jnp.broadcast_to(x, sizes + core).reshape(sizes[0] * sizes[1], *core)
-
-    results = executable(list(map(merged, moved, outer, mapped)), tuple(map(max, outer, mapped)))
-    return [y.reshape(sizes + y.shape[1:]) for y in results], [0] * len(results)
-
-
-@x64
-def _lower(platform: str | None, ctx: Any, *values: Any, executable: Executable, mapped: Mapped) -> Any:
-    def whole(*given: Any) -> list[Any]:
-        operands, all_mapped = executable._with_held(given, mapped)
-        return executable.traceable(all_mapped, platform)(*operands)
-
-    return lower_as(whole, True, ctx, *values)
-
-
-batching.primitive_batchers[program_p] = _batch
-for _platform in (None, "cuda", *stepwise.ITEMWISE):
-    mlir.register_lowering(program_p, functools.partial(_lower, _platform), platform=_platform)

@@ -12,9 +12,8 @@ from fhejax.compiler.ir.evaluate import variables
 from fhejax.compiler.ir.primitives import argument_p, key_p
 from fhejax.compiler.linking.link import Link
 
-Scratch = Callable[
-    [JaxprEqn], int | None
-]  # what an operation's implementation holds for one item, if it tells
+# The bytes that an operation's implementation holds for one item, if it tells.
+Scratch = Callable[[JaxprEqn], int | None]
 
 
 @dataclasses.dataclass(frozen=True)

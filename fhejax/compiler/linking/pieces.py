@@ -1,4 +1,4 @@
-"""Running a program one operation at a time. A piece depends on shapes alone, so programs share it."""
+"""Compiling each operation on its own, as a piece. A piece depends on shapes alone, so programs share it."""
 
 import concurrent.futures
 import functools

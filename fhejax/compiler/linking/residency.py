@@ -14,9 +14,8 @@ from fhejax.compiler.linking.hosting import to_device
 from fhejax.compiler.linking.routes import Route
 
 _AHEAD = 3  # how many later steps may have their materials on the way
-_UNSPLIT = (
-    128 << 20
-)  # JAX's allocator splits a free block only if as much as is asked for, or this much, is left
+# JAX's allocator splits a free block only if as much as is asked for, or this much, is left.
+_UNSPLIT = 128 << 20
 
 
 class Itinerary:

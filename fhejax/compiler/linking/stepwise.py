@@ -11,6 +11,7 @@ from jax.core import ShapedArray
 
 from fhejax._jax import JaxprEqn
 from fhejax.ckks.needs import KeyName
+from fhejax.compiler.ir.keys import key_name
 from fhejax.compiler.ir.primitives import key_p
 from fhejax.compiler.linking import pieces
 from fhejax.compiler.linking.groups import grouped
@@ -43,7 +44,7 @@ class Steps:
         join: bool,
     ) -> None:
         eqns = grouped(link.eqns, link.compilation.jaxpr.outvars, backend) if join else link.eqns
-        keys = {id(e.outvars[0]): (e.params["kind"], e.params["step"]) for e in eqns if e.primitive is key_p}
+        keys = {id(e.outvars[0]): key_name(e) for e in eqns if e.primitive is key_p}
         given = {var: key_types.get(name) for var, name in keys.items()}  # a composed rotation has none
         work = [(eqn, [given.get(id(x), x.aval) for x in eqn.invars], backend(eqn)) for eqn in eqns]
         self._pieces = pieces.compile_ahead(

@@ -14,7 +14,7 @@ from fhejax._jax import JaxprEqn, is_random_key, open_jaxpr, scan_counts
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir import hints, marks
 from fhejax.compiler.ir.concrete import compute
-from fhejax.compiler.ir.evaluate import at, evaluate
+from fhejax.compiler.ir.evaluate import CALLS, at, callee, evaluate
 from fhejax.compiler.ir.primitives import roll_p
 from fhejax.compiler.ir.rewrite import Kept, Rewriter, rewrite
 from fhejax.compiler.ir.source import is_library, where
@@ -102,7 +102,7 @@ def _expand(rewriter: Rewriter, eqn: JaxprEqn, function: Callable[..., Any], ope
 
 
 def _call(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
-    closed = next(eqn.params[name] for name in ("jaxpr", "call_jaxpr", "fun_jaxpr") if name in eqn.params)
+    closed = callee(eqn)
     if eqn.params.get("name") in ("_roll_static", "_roll_dynamic") and (
         shifts := _shifts(rewriter, closed, operands)
     ):
@@ -231,9 +231,8 @@ def _triangular_solve(rewriter: Rewriter, eqn: JaxprEqn, a: Any, b: Any) -> Any:
     return _expand(rewriter, eqn, expansions.triangular_solve, (a, b))
 
 
-_CALLS = ("jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 _RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_CALLS, _call),
+    **dict.fromkeys(CALLS, _call),
     "scan": _scan,
     "while": _while,
     "cond": _cond,
@@ -242,4 +241,4 @@ _RULES: dict[str, Callable[..., Any]] = {
     "one_minus_square": lambda rewriter, eqn, x: _expand(rewriter, eqn, lambda x, **_: 1 - x * x, (x,)),
     "device_put": lambda rewriter, eqn, *operands: list(operands),
 }
-LOOKED_THROUGH = tuple(_RULES)
+LOOKED_THROUGH = tuple(_RULES)  # for the manual's page of operations

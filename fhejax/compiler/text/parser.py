@@ -18,6 +18,7 @@ from fhejax.ckks.pytree import Pytree
 from fhejax.compiler.checks import check_structure
 from fhejax.compiler.compilation import Compilation, Options, Report, Signature
 from fhejax.compiler.ir import slots
+from fhejax.compiler.ir.keys import key_name
 from fhejax.compiler.ir.primitives import argument_p, key_p, roll_p
 from fhejax.compiler.specs import Encrypted, Public, by_spec
 from fhejax.compiler.text import values
@@ -279,7 +280,7 @@ def _check_against_specs(eqn: JaxprEqn, inputs: list[Any], params: Parameters | 
         if not fits:
             raise FormatError(f"it does not fit its `input` line, {spec}.")
     elif primitive is key_p:
-        name = given["kind"], given["step"]
+        name = key_name(eqn)
         if params is None or given["shape"] != key_shape(params, given["level"], name):
             raise FormatError("a key needs a `params` line, and the shape that those give at its level.")
         values.check_key_name(name, params)

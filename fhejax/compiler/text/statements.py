@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 
 from fhejax._jax import JaxprEqn, is_random_key, scan_counts
 from fhejax.compiler.ir import slots
+from fhejax.compiler.ir.evaluate import CALLS, callee
 from fhejax.compiler.ir.primitives import PRIMITIVES
 from fhejax.compiler.text import arrays
 from fhejax.compiler.text.values import Writer, is_plain
@@ -20,8 +21,6 @@ UNLISTED = (
     "text and files keep only its name, since it is no listed operation. Write it with listed ones, or pass "
     "its result as an argument"
 )
-_CALLS = ("jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
-
 # The compiler's own primitives: how many operands each takes (None for any), and its parameters.
 _OWN: dict[str, tuple[int | None, str]] = {
     "argument": (0, "index leaf shape dtype"),
@@ -118,9 +117,8 @@ def describe(eqn: JaxprEqn) -> Statement:
         return Statement(
             public_name(primitive), {k: arrays.plain(v) for k, v in params.items() if k != "results"}
         )
-    if name in _CALLS:
-        body = next(params[key] for key in ("jaxpr", "call_jaxpr", "fun_jaxpr") if key in params)
-        return Statement("call", {"name": str(params.get("name", name))}, (body,))
+    if name in CALLS:
+        return Statement("call", {"name": str(params.get("name", name))}, (callee(eqn),))
     if name == "scan":
         fixed, carries = scan_counts(eqn)
         counts = {"fixed": fixed, "carries": carries, "length": int(params["length"])}
