@@ -50,9 +50,3 @@ def require_concrete(values: Any, user: str) -> None:
         raise UnsupportedError(
             f"{user} looks at each value in turn, on one device. Call it outside jit and vmap, with no mesh."
         )
-
-
-def show_seconds(seconds: float) -> str:
-    """Such as "1.5 ms"."""
-    factor, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "us")
-    return f"{seconds * factor:.3g} {unit}"

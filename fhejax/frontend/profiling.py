@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
+from fhejax._display import show_seconds
 from fhejax._jax import JaxprEqn, Var, is_staging
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir import loops, marks, slots
@@ -25,7 +26,7 @@ from fhejax.compiler.linking import pieces, stepwise
 from fhejax.compiler.linking.link import Link
 from fhejax.compiler.linking.watching import watching
 from fhejax.errors import InputError, UnsupportedError
-from fhejax.frontend.layers import Place, Places, require_concrete, show_seconds
+from fhejax.frontend.layers import Place, Places, require_concrete
 from fhejax.frontend.tables import Tabulated, table
 from fhejax.ring import registry
 from fhejax.ring.primitive import Operation
