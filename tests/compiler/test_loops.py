@@ -32,7 +32,7 @@ def decaying(x):
         y, rate = carry
         return (rate * jnp.roll(y, 1) * y + shift, rate * 0.9), (y.sum(), rate)
 
-    return lax.scan(step, (x, 0.5), np.linspace(-0.2, 0.2, 11), reverse=True)
+    return lax.scan(step, (x, 0.5), np.linspace(-0.2, 0.2, 55).reshape(11, 5), reverse=True)
 
 
 def recurrent(xs):
@@ -55,7 +55,39 @@ def nested(x):
     return lax.fori_loop(0, 5, lambda _, y: 0.5 * rounds(4)(y), x)
 
 
+def counted(x):
+    """The counter passes through a checkpoint and a branch, and the rates start as an array that is not yet folded."""
+
+    @jax.checkpoint
+    def step(carry, _):
+        y, n = lax.cond(
+            carry[1] % 2 == 0, lambda y, n: (y * y, n + 1), lambda y, n: (-y * y, n + 3), *carry[:2]
+        )
+        return (y * carry[2] + 0.1, n, 0.9 * carry[2]), None
+
+    return lax.scan(step, (x, 0, 0.5 * jnp.cos(jnp.arange(4.0))), length=9)[0]
+
+
+def wasteful(x):
+    """Only the first carry is read. It needs the second; the third would have no range, and `ys` are no floats."""
+
+    def step(c, _):
+        return (0.5 * c[0] * c[1], 0.5 - 0.5 * c[1] ** 2, 2 * c[2] + 1), ((c[0] > 0).sum(), c[0][:0])
+
+    return lax.scan(step, (x, x, x), length=9)[0][0]
+
+
+def minibatches(xs):
+    batches = np.random.default_rng(0).integers(0, 8, (12, 2))
+    return lax.scan(
+        lambda w, rows: (0.1 * (w * w + jnp.asarray(xs)[rows].sum(0)), None), jnp.zeros(3), batches
+    )[0]
+
+
 CASES = {
+    "clear carries in calls": (counted, [4], 1),
+    "unused results": (wasteful, [4], 1),
+    "rows of clear xs": (minibatches, [(8, 3)], 1),
     "two in a row": (lambda x: rounds(7)(rounds(9)(x) * x) + x, [8], 2),
     "several ciphertexts": (rounds(10), [150], 1),
     "clear carries and ys": (decaying, [5], 1),
@@ -129,6 +161,44 @@ def test_the_errors_of_fits_add_up_over_the_turns():
     schedule = planned(drift, E(64, range=UNIT), atol=1e-2)
     assert blocks(schedule) == [40]
     assert 0 < error_of(schedule, drift, np.linspace(-1, 1, 64)) <= schedule.workspace["fit_error"] <= 5e-3
+
+
+SIGNS = (-1.0) ** np.arange(32)
+
+
+def rough(x, y):
+    return fhe.approximate(jnp.tanh, range=(-1.1, 1.1), degree=3)(x + 0.01 * y)
+
+
+def weighed_inside(x):
+    return lax.fori_loop(0, 6, lambda _, c: (rough(x, jnp.roll(c[0], 1)), SIGNS @ c[0]), (x, 0.0))[1]
+
+
+def weighed_after(x):
+    return SIGNS @ lax.fori_loop(0, 6, lambda _, y: rough(x, y), x)
+
+
+@pytest.mark.parametrize("function, samples", [(weighed_inside, ()), (weighed_after, ((0.3 * SIGNS,),))])
+def test_the_errors_of_fits_may_all_lean_one_way(function, samples):
+    schedule = planned(function, E(32, range=UNIT), samples=samples)
+    assert blocks(schedule)
+    assert 0 < error_of(schedule, function, 0.3 * SIGNS) <= schedule.workspace["fit_error"]
+
+
+def test_a_small_loop_is_searched_for_where_it_is_unstable():
+    def bistable(x):
+        return lax.fori_loop(0, 12, lambda _, y: jnp.tanh(2 * y - 0.3), x)
+
+    schedule = planned(bistable, E(64, range=UNIT))
+    assert 1e-4 < error_of(schedule, bistable, np.linspace(0.3, 0.33, 64)) <= schedule.workspace["fit_error"]
+
+
+def test_a_loop_that_cannot_be_repeated_says_why():
+    def function(x, rate):
+        return lax.fori_loop(0, 4, lambda _, c: (c[0] * c[0] * c[1], 0.9 * c[1]), (x, rate))[0]
+
+    schedule = planned(function, E(4, range=UNIT), fhe.Public((), range=UNIT))
+    assert not blocks(schedule) and "depends on a Public argument" in str(schedule.reports[0].decisions)
 
 
 def test_a_loop_that_magnifies_errors_cannot_meet_atol():

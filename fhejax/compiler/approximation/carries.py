@@ -12,7 +12,7 @@ from fhejax.compiler.analysis.bounds import carried
 from fhejax.compiler.analysis.intervals import Ball
 from fhejax.compiler.approximation import methods
 from fhejax.compiler.approximation.rules import Rules
-from fhejax.compiler.approximation.tracking import SHAKEN, Tracked
+from fhejax.compiler.approximation.tracking import EXACT, FITTED, SHAKEN, Tracked
 from fhejax.compiler.approximation.views import Value
 from fhejax.compiler.ir import hints, loops
 from fhejax.compiler.ir.evaluate import variables
@@ -67,6 +67,7 @@ class Carries:
         )
         compilation = self.tracker.rewriter.compilation
         self.moments, eqns = compilation.workspace.get("moments", ()), compilation.jaxpr.eqns
+        self.gains = compilation.workspace.get("fit_gains", {})
         self.rolled = compilation.workspace.get("rolled", ())
         self.makers = {var: eqn for eqn in eqns for var in eqn.outvars}
         self.counts = {e.params["loop"]: e.params["count"] for e in eqns if e.primitive is loops.last_p}
@@ -188,13 +189,16 @@ class Carries:
 
     def _last(self, eqn: JaxprEqn, own: Tracked, *nexts: Tracked) -> Tracked:
         errors = [error for name, error in sorted(self._errors.items()) if name[0] == eqn.params["loop"]]
-        gains = eqn.params["gains"] or [np.inf] * len(errors)
+        gains = self.gains.get((eqn.params["loop"], eqn.params["place"]), eqn.params["gains"])
+        gains = gains or [np.inf] * len(errors)
         error = sum(gain * error for gain, error in zip(gains, errors, strict=True) if gain and error)
         runs = self._runs([moment.lasts[name_of(eqn)] for moment in self.moments])
         if runs is not None:
-            runs[SHAKEN] += (
-                np.random.default_rng(0).choice([-1, 1], runs.shape[1:]) * error / self.tracker.options.margin
-            )
+            # One block shows which way the fits lean in each entry. Random signs alone would cancel in a later sum.
+            leaning = 0 if own.runs is None else np.real(own.runs[FITTED] - own.runs[EXACT])
+            size = error / self.tracker.options.margin
+            runs[FITTED] += np.where(leaning < 0, -size, size)
+            runs[SHAKEN] += np.random.default_rng(0).choice([-1, 1], runs.shape[1:]) * size
         x = self.tracker.rewriter.keep(eqn, own.x, *(v.x for v in nexts))
         return Tracked(x, own.ball, error if np.isfinite(error) else None, runs, None, True)
 

@@ -8,7 +8,7 @@ loops, and only code that computes a program's values has to repeat the block, w
 import dataclasses
 import functools
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -86,6 +86,10 @@ class Loop:
         run(self.block, step, values, self.nexts.values())
         return {place: values[var] for place, var in self.nexts.items()}
 
+    def repeat(self, turn: Callable[[Any, Any], Any], state: Any) -> Any:
+        """`turn(index, state)` as a JAX loop. The index has the marker's type, which `fori_loop` does not keep."""
+        return lax.fori_loop(0, self.count, lambda i, x: turn(jnp.asarray(i, np.int32), x), state)
+
     @functools.cached_property
     def nexts(self) -> dict[tuple[int, int], Var]:
         """What the block gives for each place."""
@@ -157,7 +161,7 @@ def run_repeating(
             return visit(loop, *operands)
         state, turn = loop.start(operands), functools.partial(loop.turn, visit, operands)
         if staged:
-            state = lax.fori_loop(np.int32(0), np.int32(loop.count), turn, loop.typed(state))
+            state = loop.repeat(turn, loop.typed(state))
         for index in range(0 if staged else loop.count):
             state = turn(np.int32(index), state)
         return [visit(eqn, state[eqn.params["place"]]) for eqn in loop.lasts]

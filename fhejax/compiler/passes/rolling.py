@@ -1,5 +1,6 @@
 """Turning a `scan` into one block of turns that is repeated, for the pass that otherwise unrolls it."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -12,14 +13,18 @@ from jax import lax
 
 from fhejax._jax import Jaxpr, JaxprEqn, eagerly, is_random_key, open_jaxpr, scan_counts
 from fhejax.compiler.ir import loops
-from fhejax.compiler.ir.concrete import on_host
+from fhejax.compiler.ir.concrete import compute, on_host
 from fhejax.compiler.ir.evaluate import evaluate, rebind, variables
+from fhejax.compiler.ir.primitives import PRIMITIVES
 from fhejax.compiler.ir.rewrite import Rewriter
 from fhejax.compiler.ir.source import where
 
 KNOWN, PUBLIC, ENCRYPTED = range(3)  # a value has the highest role among those that it depends on
+UNUSED = -1  # in place of the role of a result that nothing needs
 LEAST_TURNS = 4
+_MAX_FOLDED = 64  # equations in a row, between constants and an operand of the scan
 _MAX_TABLE = 1 << 26  # entries, of a clear carry over all turns
+CALLS = ("jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 
 Enter = Callable[..., list[Any]]
 
@@ -36,27 +41,32 @@ class Rolled:
     stacked: int
 
 
+def _jaxprs(jaxpr: Any) -> list[Any]:
+    """This one and all inside it, each once."""
+    inner = (body for eqn in jaxpr.eqns for body in jax.extend.core.jaxprs_in_params(eqn.params))
+    return list({id(x): x for x in (jaxpr, *(x for body in inner for x in _jaxprs(body)))}.values())
+
+
 def scans(jaxpr: Any) -> list[JaxprEqn]:
     """Every scan, however deep in calls. The workspace's "blocks" has the turns in a block for some, by number."""
-    found: dict[int, JaxprEqn] = {}
-    for eqn in jaxpr.eqns:
-        inner = (e for body in jax.extend.core.jaxprs_in_params(eqn.params) for e in scans(body))
-        found |= {id(e): e for e in (*[eqn] * (eqn.primitive.name == "scan"), *inner)}
-    return list(found.values())
+    return list({id(e): e for x in _jaxprs(jaxpr) for e in x.eqns if e.primitive.name == "scan"}.values())
 
 
 def roll(rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Any], enter: Enter) -> list[Any] | None:
     """The scan's results, with `enter(jaxpr, *operands)` binding a turn; None if it is to be unrolled."""
-    blocks = rewriter.workspace.get("blocks")
-    site = (
-        next((i for i, e in enumerate(scans(rewriter.compilation.jaxpr)) if e is eqn), None)
-        if blocks
-        else None
-    )
-    if site is None or not blocks or site not in blocks:
+    if eqn.params["length"] < LEAST_TURNS or not any(map(rewriter.is_encrypted, operands)):
         return None
-    scan = _Scan(rewriter, eqn, operands, enter)
-    if not scan.can_roll():
+    site = next((i for i, e in enumerate(scans(rewriter.compilation.jaxpr)) if e is eqn), None)
+    if site is None:
+        return None
+    scan, blocks = _Scan(rewriter, eqn, operands, enter), rewriter.workspace.get("blocks", {})
+    if ENCRYPTED not in scan.roles[: scan.carried]:
+        return None
+    if obstacle := scan.obstacle():
+        note = f"the loop at {where(eqn.source_info)} is unrolled however deep it is, since {obstacle}"
+        if note not in rewriter.decisions:
+            rewriter.note(note)
+    if obstacle or site not in blocks:
         return None
     rolled = rewriter.workspace["rolled"] = (
         *rewriter.workspace.get("rolled", ()),
@@ -66,6 +76,29 @@ def roll(rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Any], enter: Ente
     results = scan.rolled(len(rolled) - 1, blocks[site])
     rewriter.workspace["blocks"] = blocks
     return results
+
+
+def callee(eqn: JaxprEqn) -> Any:
+    """The jaxpr of one of the CALLS."""
+    return next(eqn.params[name] for name in ("jaxpr", "call_jaxpr", "fun_jaxpr") if name in eqn.params)
+
+
+def _constants(rewriter: Rewriter, values: Sequence[Any], primitives: set[Any]) -> list[np.ndarray | None]:
+    """Those that are known now, though arrays of floats are not yet folded; None for the others."""
+    found: dict[int, Any] = {}
+
+    def value(x: Any, depth: int) -> Any:
+        if id(x) in found or is_random_key(x) or rewriter.is_encrypted(x):
+            return found.get(id(x))
+        known, made = rewriter.constant(x), rewriter.made(x, *primitives)
+        if known is None and made and depth < _MAX_FOLDED and made.primitive.name not in PRIMITIVES:
+            operands = [value(operand, depth + 1) for operand in made.operands]
+            if all(operand is not None for operand in operands):
+                with contextlib.suppress(NotImplementedError):  # a primitive that cannot be evaluated
+                    known = compute(made, *operands)
+        return found.setdefault(id(x), known)
+
+    return [value(x, 0) for x in values]
 
 
 def _roles(jaxpr: Jaxpr, given: Sequence[int]) -> list[int]:
@@ -79,8 +112,12 @@ def _roles(jaxpr: Jaxpr, given: Sequence[int]) -> list[int]:
         results = [max(of(eqn.invars), default=KNOWN)] * len(eqn.outvars)
         if eqn.primitive.name == "scan":
             results = _scan_roles(eqn, of(eqn.invars))
-        elif eqn.primitive.name == "jit":
-            results = _roles(open_jaxpr(eqn.params["jaxpr"])[0], of(eqn.invars))
+        elif eqn.primitive.name == "cond":
+            index, *others = of(eqn.invars)
+            cases = (_roles(open_jaxpr(branch)[0], others) for branch in eqn.params["branches"])
+            results = [max(index, *roles) for roles in zip(*cases, strict=True)]
+        elif eqn.primitive.name in CALLS:
+            results = _roles(open_jaxpr(callee(eqn))[0], of(eqn.invars))
         known.update(zip(eqn.outvars, results, strict=True))
     return of(jaxpr.outvars)
 
@@ -103,23 +140,42 @@ class _Scan:
         self.rewriter, self.eqn, self.operands, self.enter = rewriter, eqn, operands, enter
         self.length, (self.fixed, self.carried) = eqn.params["length"], scan_counts(eqn)
         self.order = np.arange(self.length, dtype=np.int32)[:: -1 if eqn.params["reverse"] else 1]
-        self.roles = _scan_roles(eqn, list(map(self._role, operands)))
+        jaxprs = _jaxprs(rewriter.compilation.jaxpr)
+        self.known = _constants(rewriter, operands, {e.primitive for x in jaxprs for e in x.eqns})
+        given = [
+            ENCRYPTED if rewriter.is_encrypted(x) else PUBLIC if known is None else KNOWN
+            for x, known in zip(operands, self.known, strict=True)
+        ]
+        read = {
+            v for x in jaxprs for atoms in (x.outvars, *(e.invars for e in x.eqns)) for v in variables(atoms)
+        }
+        self.roles = [
+            role if self._matters(k, read) else UNUSED for k, role in enumerate(_scan_roles(eqn, given))
+        ]
 
-    def _role(self, x: Any) -> int:
-        known = self.rewriter.constant(x) is not None if not is_random_key(x) else False
-        return ENCRYPTED if self.rewriter.is_encrypted(x) else KNOWN if known else PUBLIC
+    def _matters(self, k: int, read: set[Any]) -> bool:
+        """Whether the k-th result is not empty, and it or one that depends on it is read."""
+        results = self.eqn.outvars
+        if results[k] in read or self.eqn.effects or k >= self.carried:
+            return bool(results[k].aval.size and (results[k] in read or self.eqn.effects))
+        reached = _scan_roles(self.eqn, [i == self.fixed + k for i in range(len(self.operands))])
+        return any(role and var in read for role, var in zip(reached, results, strict=True))
 
-    def can_roll(self) -> bool:
-        pairs = list(zip(self.roles, (var.aval for var in self.eqn.outvars), strict=True))
-        return (
-            ENCRYPTED in self.roles[: self.carried]
-            and PUBLIC not in self.roles
-            and not any(is_random_key(aval) or not aval.size for _, aval in pairs)
-            and all(
-                aval.size * self.length <= _MAX_TABLE for role, aval in pairs[: self.carried] if role == KNOWN
-            )
-            and all(aval.dtype.kind in "fc" for role, aval in pairs if role == ENCRYPTED)
-        )
+    def obstacle(self) -> str | None:
+        """Why no block can be repeated."""
+        for k, (role, var) in enumerate(zip(self.roles, self.eqn.outvars, strict=True)):
+            verb = "carries" if k < self.carried else "stacks"
+            if is_random_key(var.aval):
+                return f"it {verb} a random key"
+            if role == PUBLIC:
+                return f"it {verb} a clear value that depends on a Public argument or a random key"
+            if role == ENCRYPTED and not jnp.issubdtype(var.aval.dtype, jnp.inexact):
+                return f"it {verb} an encrypted {var.aval.dtype}, and not a float"
+            if role != UNUSED and not var.aval.size:
+                return f"it {verb} an empty array"
+            if role == KNOWN and k < self.carried and var.aval.size * self.length > _MAX_TABLE:
+                return f"a clear carry has over {_MAX_TABLE} entries in all its turns"
+        return None
 
     def rolled(self, number: int, turns: int) -> list[Any]:
         """The first few turns, and then a block of `turns` as often as it fits."""
@@ -159,11 +215,14 @@ class _Scan:
         """One turn, whose index in the scan is `indices[turn]`."""
         index, end = self._row(indices, turn), self.fixed + self.carried
         carries = [
-            state[k] if k in state else self._row(tables[k][indices], turn) for k in range(self.carried)
+            self._row(tables[k][indices], turn)
+            if k in tables
+            else state.get(k, self.operands[self.fixed + k])
+            for k in range(self.carried)
         ]
         items = [
             self._apply(_item, x, index) if known is None else self._row(known[indices], turn)
-            for x, known in ((x, self.rewriter.constant(x)) for x in self.operands[end:])
+            for x, known in zip(self.operands[end:], self.known[end:], strict=True)
         ]
         results = self.enter(self.eqn.params["jaxpr"], *self.operands[: self.fixed], *carries, *items)
         return {
@@ -182,7 +241,6 @@ class _Scan:
         """Each clear carry at the start of every turn, and the scan's clear results."""
         clear = [k for k, role in enumerate(self.roles) if role == KNOWN]
         body, constants = open_jaxpr(self.eqn.params["jaxpr"])
-        known = [None if is_random_key(x) else self.rewriter.constant(x) for x in self.operands]
 
         def run(*given: Any) -> Any:  # XLA drops what the clear results do not depend on
             values = [
@@ -201,8 +259,10 @@ class _Scan:
             return {k: stacked[k] for k in clear}, {k: last[k] for k in clear if k < self.carried}
 
         with eagerly(), on_host():
-            tables, last = jax.tree.map(np.asarray, jax.jit(run)(*known)) if clear else ({}, {})
-        return tables, [(tables | last).get(k) for k in range(len(self.roles))]
+            tables, last = jax.tree.map(np.asarray, jax.jit(run)(*self.known)) if clear else ({}, {})
+        avals = {k: self.eqn.outvars[k].aval for k, role in enumerate(self.roles) if role == UNUSED}
+        unused = {k: np.zeros(aval.shape, aval.dtype) for k, aval in avals.items()}
+        return tables, [(unused | tables | last).get(k) for k in range(len(self.roles))]
 
 
 def _item(rows: Any, index: Any) -> Any:
