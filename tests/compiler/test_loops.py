@@ -85,6 +85,11 @@ def minibatches(xs):
 
 
 CASES = {
+    "a polynomial within a turn": (
+        lambda x, p: lax.fori_loop(0, 9, lambda _, y: (0.5 - 0.5 * y * y) * p + 0.2 * x, x),
+        [4, fhe.Public(4, range=UNIT)],
+        1,
+    ),
     "clear carries in calls": (counted, [4], 1),
     "unused results": (wasteful, [4], 1),
     "rows of clear xs": (minibatches, [(8, 3)], 1),

@@ -74,11 +74,15 @@ class Carries:
         self.assumed: dict[Name, Span] = {}
         self.reached: dict[Name, Span] = {}
         self.sources: dict[Name, Any] = {}
+        self._inside, self._narrowed = loops.membership(eqns) if self.counts else {}, set[Tracked]()
         self._first: dict[Name, Span] = {}
         self._errors: dict[Name, float] = {}
 
     def apply(self, eqn: JaxprEqn, operands: list[Value]) -> Value | None:
         """The result of a marker, or of reading one row of an encrypted array at a turn; else None."""
+        if eqn.outvars and eqn.outvars[0] in self._inside:
+            for value in operands:
+                self._narrow(value)
         if eqn.primitive.name == "dynamic_slice" and self.counts and operands[0].is_encrypted:
             return self._row(eqn, operands)
         if eqn.primitive not in loops.MARKERS:
@@ -87,7 +91,8 @@ class Carries:
             runs = self._runs([np.int32(moment.turns[eqn.params["loop"]]) for moment in self.moments])
             return Value.of(Tracked(self.tracker.rewriter.keep(eqn), carried(eqn), 0.0, runs))
         if eqn.primitive is loops.next_p:
-            operands = [self._tightened(operands[0])]
+            self.rules.emit(operands[0])
+            self._narrow(operands[0])
         pairs = zip(operands, eqn.invars, strict=True)
         given = [self.rules.emit(v).cast(var.aval.dtype) for v, var in pairs]
         rule = {loops.carry_p: self._carry, loops.next_p: self._next, loops.last_p: self._last}[eqn.primitive]
@@ -112,20 +117,23 @@ class Carries:
             "calibrate=."
         )
 
-    def _tightened(self, value: Value) -> Value:
-        """A polynomial in one array, with its true range. Intervals take y * (1 - y) for a product of strangers."""
-        v, view = self.rules.emit(value), value.view
-        if view is None or view.node is None or not view.node.is_polynomial or self.moments:
-            return value
-        if v.x.dtype.kind == "c" or not np.isfinite(span := _span(view.base)).all():
-            return value
+    def _narrow(self, value: Value) -> None:
+        """Give a polynomial in one array its true range. Intervals take y * (1 - y) for a product of strangers.
+
+        Only its ball changes, so that its chain can go on.
+        """
+        v, view = value.tracked, value.view
+        if v is None or view is None or view.node is None or not view.node.is_polynomial or self.moments:
+            return
+        if v in self._narrowed or v.x.dtype.kind == "c" or not np.isfinite(span := _span(view.base)).all():
+            return
         with np.errstate(all="ignore"):
             curve = np.broadcast_to(view.node(np.linspace(*span, _GRID)), _GRID)
             slack = np.abs(np.diff(curve)).max()
         low, high = curve.min() - slack, curve.max() + slack
-        if not np.isfinite([low, high]).all() or holds((low, high), _span(v)):
-            return value
-        return Value.of(v.confined(low, high).replace(x=methods.within(v.x, low, high, hints.RESULT)))
+        if np.isfinite([low, high]).all() and not holds((low, high), _span(v)):
+            v.ball = v.confined(low, high).ball
+            self._narrowed.add(v)
 
     def _runs(self, values: list[Any]) -> Any:
         runs = np.array([values] * 3)
@@ -162,7 +170,10 @@ class Carries:
         low, high = hull(
             *(spans.get(name, self.assumed.get(name, UNBOUNDED)) for spans in (self.assumed, self.reached))
         )
-        if not holds((low, high), _span(v)) and np.isfinite([low, high]).all() and v.x.dtype.kind != "c":
+        if kept := holds((low, high), _span(v)):
+            low, high = _span(v)
+        # The later intervals, on slots, would find neither a sum's span nor a narrowed one.
+        if (self._narrowed or not kept) and np.isfinite([low, high]).all() and v.x.dtype.kind != "c":
             v = v.confined(low, high).replace(x=methods.within(v.x, low, high, hints.RESULT))
         return Tracked(self.tracker.rewriter.keep(eqn, v.x), v.ball, v.error, v.runs, None, True)
 
