@@ -182,7 +182,8 @@ within_p = _define("within", lambda x, limits, **_: tile(x, limits.shape[-1]))
 
 
 def _carried(x: np.ndarray, *_: np.ndarray, period: int, dtype: np.dtype, **__: Any) -> np.ndarray:
-    return tile(x, period).astype(np.result_type(x, dtype))
+    """A clear first value is added to zero times some input, whose period may be longer than the carry's."""
+    return tile(x, period)[..., :period].astype(np.result_type(x, dtype))
 
 
 # The markers of `ir.loops`, for one ciphertext each. They also have the parameters `period` and `dtype`.
