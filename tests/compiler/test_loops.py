@@ -122,6 +122,14 @@ def test_a_repeated_block_gives_the_loop_s_values(name):
     assert error_of(schedule, function, *map(sample, specs, range(2))) < 1e-11
 
 
+def test_a_carry_that_ends_each_turn_clear_keeps_its_range():
+    def function(x):
+        return lax.fori_loop(0, 9, lambda _, c: ((0.5 - 0.5 * c[0] * c[0]) * c[1], jnp.ones(4)), (x, x))
+
+    schedule = planned(function, E(4, range=UNIT))
+    assert blocks(schedule) and [spec.range for spec in schedule.outputs] == [(-0.5, 0.5), (0, 1)]
+
+
 def test_the_program_does_not_grow_with_the_trip_count():
     short, long = (planned(rounds(count), E(8, range=UNIT)) for count in (30, 30_000))
     assert len(short.jaxpr.eqns) == len(long.jaxpr.eqns) and len(bootstraps(long)) == 1
@@ -198,12 +206,19 @@ def test_a_small_loop_is_searched_for_where_it_is_unstable():
     assert 1e-4 < error_of(schedule, bistable, np.linspace(0.3, 0.33, 64)) <= schedule.workspace["fit_error"]
 
 
-def test_a_loop_that_cannot_be_repeated_says_why():
+@pytest.mark.parametrize(
+    "then, reason",
+    [
+        (lambda i, r: 0.9 * r, "a Public argument"),
+        (lambda i, r: jax.debug.callback(int, i) or r, "side effect"),
+    ],
+)
+def test_a_loop_that_cannot_be_repeated_says_why(then, reason):
     def function(x, rate):
-        return lax.fori_loop(0, 4, lambda _, c: (c[0] * c[0] * c[1], 0.9 * c[1]), (x, rate))[0]
+        return lax.fori_loop(0, 4, lambda i, c: (c[0] * c[0] * c[1], then(i, c[1])), (x, rate))[0]
 
     schedule = planned(function, E(4, range=UNIT), fhe.Public((), range=UNIT))
-    assert not blocks(schedule) and "depends on a Public argument" in str(schedule.reports[0].decisions)
+    assert not blocks(schedule) and reason in str(schedule.reports[0].decisions)
 
 
 def test_a_loop_that_magnifies_errors_cannot_meet_atol():

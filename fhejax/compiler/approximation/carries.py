@@ -173,7 +173,8 @@ class Carries:
         if kept := holds((low, high), _span(v)):
             low, high = _span(v)
         # The later intervals, on slots, would find neither a sum's span nor a narrowed one.
-        if (self._narrowed or not kept) and np.isfinite([low, high]).all() and v.x.dtype.kind != "c":
+        marked = not kept or (self._narrowed and v.is_encrypted)
+        if marked and np.isfinite([low, high]).all() and v.x.dtype.kind != "c":
             v = v.confined(low, high).replace(x=methods.within(v.x, low, high, hints.RESULT))
         return Tracked(self.tracker.rewriter.keep(eqn, v.x), v.ball, v.error, v.runs, None, True)
 
@@ -221,7 +222,9 @@ class Carries:
             return None
 
         def pick(x: Any, at: Any) -> Any:
-            mask = lax.iota(at.dtype, len(x)) == lax.clamp(at.dtype.type(0), at, at.dtype.type(len(x) - 1))
+            mask = lax.iota(np.int64, len(x)) == lax.clamp(
+                np.int64(0), at.astype(np.int64), np.int64(len(x) - 1)
+            )
             return jnp.sum(x * mask.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1)), 0, keepdims=True)
 
         x = self.rules.emit(rows)

@@ -95,7 +95,7 @@ def _constants(rewriter: Rewriter, values: Sequence[Any], primitives: set[Any]) 
             operands = [value(operand, depth + 1) for operand in made.operands]
             if all(operand is not None for operand in operands):
                 with contextlib.suppress(NotImplementedError):  # a primitive that cannot be evaluated
-                    known = compute(made, *operands)
+                    known = compute(made, *operands)  # type: ignore[arg-type]
         return found.setdefault(id(x), known)
 
     return [value(x, 0) for x in values]
@@ -156,13 +156,15 @@ class _Scan:
     def _matters(self, k: int, read: set[Any]) -> bool:
         """Whether the k-th result is not empty, and it or one that depends on it is read."""
         results = self.eqn.outvars
-        if results[k] in read or self.eqn.effects or k >= self.carried:
-            return bool(results[k].aval.size and (results[k] in read or self.eqn.effects))
+        if results[k] in read or k >= self.carried:
+            return bool(results[k].aval.size) and results[k] in read
         reached = _scan_roles(self.eqn, [i == self.fixed + k for i in range(len(self.operands))])
         return any(role and var in read for role, var in zip(reached, results, strict=True))
 
     def obstacle(self) -> str | None:
         """Why no block can be repeated."""
+        if self.eqn.effects:
+            return "it has a side effect, such as jax.debug.print"
         for k, (role, var) in enumerate(zip(self.roles, self.eqn.outvars, strict=True)):
             verb = "carries" if k < self.carried else "stacks"
             if is_random_key(var.aval):
