@@ -32,7 +32,7 @@ def decaying(x):
         y, rate = carry
         return (rate * jnp.roll(y, 1) * y + shift, rate * 0.9), (y.sum(), rate)
 
-    return lax.scan(step, (x, 0.5), np.linspace(-0.2, 0.2, 55).reshape(11, 5), reverse=True)
+    return lax.scan(step, (x, 0.5), np.linspace(-0.2, 0.2, 11)[:, None], reverse=True)
 
 
 def recurrent(xs):
@@ -85,6 +85,11 @@ def minibatches(xs):
 
 
 CASES = {
+    "a clear start, shorter than the input": (
+        lambda xs: lax.scan(lambda y, x: (y * y * x, y.sum()), jnp.ones(8), xs),
+        [(6, 8)],
+        1,
+    ),
     "a polynomial within a turn": (
         lambda x, p: lax.fori_loop(0, 9, lambda _, y: (0.5 - 0.5 * y * y) * p + 0.2 * x, x),
         [4, fhe.Public(4, range=UNIT)],

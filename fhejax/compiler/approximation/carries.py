@@ -104,7 +104,8 @@ class Carries:
         for name, reached in self.reached.items():
             if not holds(old := self.assumed[name], reached):
                 low, high = hull(old, reached)
-                guesses[name] = low - overshoot * (old[0] - low), high + overshoot * (high - old[1])
+                past = overshoot if old[0] < old[1] else 0  # a clear start is no guess that fell short
+                guesses[name] = low - past * (old[0] - low), high + past * (high - old[1])
                 guesses[name] = guesses[name] if np.isfinite(guesses[name]).all() else UNBOUNDED
                 unsettled.append(name)
         return guesses, unsettled

@@ -14,7 +14,7 @@ from jax import lax
 from fhejax._jax import Jaxpr, JaxprEqn, eagerly, is_random_key, open_jaxpr, scan_counts
 from fhejax.compiler.ir import loops
 from fhejax.compiler.ir.concrete import compute, on_host
-from fhejax.compiler.ir.evaluate import evaluate, rebind, variables
+from fhejax.compiler.ir.evaluate import CALLS, callee, evaluate, rebind, variables
 from fhejax.compiler.ir.primitives import PRIMITIVES
 from fhejax.compiler.ir.rewrite import Rewriter
 from fhejax.compiler.ir.source import where
@@ -24,7 +24,6 @@ UNUSED = -1  # in place of the role of a result that nothing needs
 LEAST_TURNS = 4
 _MAX_FOLDED = 64  # equations in a row, between constants and an operand of the scan
 _MAX_TABLE = 1 << 26  # entries, of a clear carry over all turns
-CALLS = ("jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 
 Enter = Callable[..., list[Any]]
 
@@ -76,11 +75,6 @@ def roll(rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Any], enter: Ente
     results = scan.rolled(len(rolled) - 1, blocks[site])
     rewriter.workspace["blocks"] = blocks
     return results
-
-
-def callee(eqn: JaxprEqn) -> Any:
-    """The jaxpr of one of the CALLS."""
-    return next(eqn.params[name] for name in ("jaxpr", "call_jaxpr", "fun_jaxpr") if name in eqn.params)
 
 
 def _constants(rewriter: Rewriter, values: Sequence[Any], primitives: set[Any]) -> list[np.ndarray | None]:
