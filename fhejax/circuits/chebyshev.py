@@ -65,6 +65,17 @@ def double_angle(x: Ciphertext, keys: KeySource | None) -> Ciphertext:
     return ckks.subtract(square.replace(scale=square.scale / 2), 1.0)
 
 
+def divided(series: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
+    """(g, quotient, rest) with series = quotient * T_g + rest, for the largest power of two g up to its degree.
+
+    The first axis counts the terms. It uses T_(g + k) = 2 * T_g * T_k - T_(g - k).
+    """
+    giant = 1 << (len(series) - 1).bit_length() - 1
+    higher, rest = series[giant + 1 :], series[:giant].copy()
+    rest[giant - len(higher) :] -= higher[::-1]
+    return giant, np.concatenate([series[giant : giant + 1], 2 * higher]), rest
+
+
 def _trimmed(series: np.ndarray) -> np.ndarray:
     return series[: 1 + max(np.flatnonzero(series), default=0)]
 
@@ -94,10 +105,7 @@ class _Evaluation:
         terms = []
         # The highest terms have no level to spare for their coefficients, so they split below the baby steps too.
         while (degree := len(series) - 1) >= self._babies or self._level(degree) < level:
-            giant = 1 << degree.bit_length() - 1
-            # T_(g + k) = 2 * T_g * T_k - T_(g - k)
-            quotient, rest = np.r_[series[giant], 2 * series[giant + 1 :]], series[:giant].copy()
-            rest[giant - np.arange(1, len(quotient))] -= series[giant + 1 :]
+            giant, quotient, rest = divided(series)
             power, series = self._power(giant, level), _trimmed(rest)
             if len(quotient) == 1:
                 terms.append(_times(power, quotient[0], scale))

@@ -12,6 +12,8 @@ from fhejax.compiler.ir.source import where
 from fhejax.compiler.ir.state import states
 from fhejax.errors import RangeError
 
+DRIFT = 1.001  # a pending value's capacity differs a little from that of the level below
+
 
 class Demands:
     """What a program asks of a chain, whichever chain that is.
@@ -76,9 +78,6 @@ def fitted_depth(compilation: Compilation) -> int:
             )
         )
     return max(depths.values(), default=0)
-
-
-DRIFT = 1.001  # a pending value's capacity differs a little from that of the level below
 
 
 def too_large(magnitude: float, limit: str, eqn: JaxprEqn, cure: str) -> RangeError:

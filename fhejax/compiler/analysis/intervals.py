@@ -1,4 +1,4 @@
-"""Interval arithmetic on arrays, for slots equations and for the clear equations that feed them."""
+"""Interval arithmetic on arrays, for the equations of the slots and the array dialects."""
 
 import functools
 import operator
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import lax
 
-from fhejax._jax import JaxprEqn, is_random_key
+from fhejax._jax import JaxprEqn, eagerly, is_random_key
 from fhejax.compiler.ir import slots
-from fhejax.compiler.ir.concrete import compute
+from fhejax.compiler.ir.concrete import compute, in_double, widened
 from fhejax.compiler.ir.evaluate import as_list
-from fhejax.compiler.packing.rules import MOVES, fill_value, moved
+from fhejax.compiler.ir.moves import IDENTITIES, MOVES, SCATTER_SUMS, fill_value, fills, moved, scatter_sum
 
 
 class Ball(NamedTuple):
@@ -39,9 +39,14 @@ class Ball(NamedTuple):
         return self.centre.real - self.radius, self.centre.real + self.radius
 
     @property
+    def sizes(self) -> np.ndarray:
+        """The largest absolute value of each entry."""
+        return np.abs(self.centre) + self.radius
+
+    @property
     def magnitude(self) -> float:
         """The largest absolute value of any entry."""
-        largest = float(np.max(np.abs(self.centre) + self.radius, initial=0))
+        largest = float(np.max(self.sizes, initial=0))
         return np.inf if np.isnan(largest) else largest
 
     @property
@@ -114,6 +119,47 @@ def through_clear(eqn: JaxprEqn, *operands: Ball | None) -> list[Ball | None]:
     return [result and Ball(*(np.broadcast_to(part, aval.shape) for part in result))] * len(eqn.outvars)
 
 
+def through_array(eqn: JaxprEqn, *balls: Any) -> list[Ball | None]:
+    """As `through_clear`, in double precision, and for every operation that packing takes."""
+    name, x = eqn.primitive.name, balls[0]
+    if any(ball is None for ball in balls):
+        return through_clear(eqn, *balls)
+    if name in IDENTITIES and name not in _SUMS:
+        return [x]
+    if name == "integer_pow" and x.is_real and (y := eqn.params["y"]) >= 0:
+        low, high = x.ends if y % 2 else (np.maximum(np.abs(x.centre) - x.radius, 0), x.sizes)
+        return [Ball.between(low**y, high**y)]
+    if name in ("reduce_prod", "cumprod") and x.is_real:
+        high = compute(eqn, x.sizes.astype(float))
+        low = compute(eqn, x.ends[0].astype(float)) if np.all(x.ends[0] >= 0) else -high
+        return [Ball.between(low, high)]
+    if name == "complex":
+        return [Ball(x.centre + 1j * balls[1].centre, np.hypot(x.radius, balls[1].radius))]
+    if name == "fft":
+        return [_fourier(eqn, x)]
+    if name in SCATTER_SUMS and not balls[1].radius.any():
+        return [_scattered(eqn, *balls)]
+    return through_clear(in_double(eqn), *balls)
+
+
+def _fourier(eqn: JaxprEqn, x: Ball) -> Ball:
+    axes = tuple(range(-len(eqn.params["fft_lengths"]), 0))
+    centre = compute(eqn, x.centre.astype(widened(eqn.invars[0].aval.dtype)))
+    inverse = eqn.params["fft_type"] in (lax.FftType.IFFT, lax.FftType.IRFFT)
+    radius = x.radius.max(axes, keepdims=True) if inverse else x.radius.sum(axes, keepdims=True)
+    return Ball(centre, np.broadcast_to(radius, eqn.outvars[0].aval.shape))
+
+
+def _scattered(eqn: JaxprEqn, x: Ball, places: Ball, updates: Ball) -> Ball:
+    indices = places.centre.astype(eqn.invars[1].aval.dtype)
+    sign = -1.0 if eqn.primitive.name == "scatter-sub" else 1.0
+    wide = np.result_type(float, x.centre, updates.centre)
+    with eagerly():
+        centre = scatter_sum(eqn, x.centre.astype(wide), indices, updates.centre.astype(wide))
+        radius = scatter_sum(eqn, x.radius, indices, sign * updates.radius)
+    return Ball(np.asarray(centre), np.asarray(radius))
+
+
 def _integers(eqn: JaxprEqn, *balls: Ball) -> Ball | None:
     """As `_arithmetic`, for a result that is truncated, and that wraps round if it does not fit."""
     limits = np.iinfo(eqn.outvars[0].aval.dtype)
@@ -153,10 +199,10 @@ def _arithmetic(eqn: JaxprEqn, x: Ball, *others: Ball) -> Ball | None:
         low, high = others[0].ends
         return product(x, Ball.between(1 / high, 1 / low))
     if name == "rem" and np.all(np.abs(others[0].centre) > others[0].radius):
-        limit = np.abs(others[0].centre) + others[0].radius
+        limit = others[0].sizes
         return Ball.between(np.clip(x.ends[0], -limit, 0), np.clip(x.ends[1], 0, limit))
     if name == "abs":
-        return Ball.between(np.maximum(np.abs(x.centre) - x.radius, 0), np.abs(x.centre) + x.radius)
+        return Ball.between(np.maximum(np.abs(x.centre) - x.radius, 0), x.sizes)
     if name in _MONOTONE + _INCREASING:
         first, second = (apply(*(ball.ends[side] for ball in balls)) for side in (0, 1))
         finite = np.isfinite(first).all() and np.isfinite(second).all()
@@ -166,13 +212,12 @@ def _arithmetic(eqn: JaxprEqn, x: Ball, *others: Ball) -> Ball | None:
 
 def _move(eqn: JaxprEqn, operands: list[Ball]) -> list[Ball | None]:
     data, fill = range(len(operands))[MOVES[eqn.primitive.name]], fill_value(eqn)
-    fills = eqn.primitive.name == "gather" and eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
     # An integer's default filling is its extreme value. A float's is NaN, which no plaintext lets through.
-    extreme = fills and np.isnan(fill) and eqn.outvars[0].aval.dtype.kind in "iu"
+    extreme = fills(eqn) and np.isnan(fill) and eqn.outvars[0].aval.dtype.kind in "iu"
     if extreme or eqn.params.get("update_jaxpr") is not None:
         return [None]
     if any(ball.radius.any() for i, ball in enumerate(operands) if i not in data):
-        sources = [operands[i] for i in data] + [Ball.point(fill)] * bool(fills and not np.isnan(fill))
+        sources = [operands[i] for i in data] + [Ball.point(fill)] * bool(fills(eqn) and not np.isnan(fill))
         return [_anywhere(sources, var.aval.shape) for var in eqn.outvars]
     wide = np.result_type(float, *(operands[i].centre for i in data))
 

@@ -28,9 +28,8 @@ from fhejax.ring.sampling import SIGMA
 # A rounding error times the secret is, in a slot, a product of two Gaussians. It passes 12 times its root mean
 # square with probability 2e-10.
 TAIL = 12
-_POOLED = (
-    1 << 15
-)  # so many errors are a random stretch of one pool, since drawing would take most of the time
+# So many errors are a random stretch of one pool, since drawing would take most of the time.
+_POOLED = 1 << 15
 _FLOAT = 2.0**-51  # the relative error of encoding and decoding in float64
 
 
@@ -100,9 +99,8 @@ class _Walk:
         self.random = np.random.default_rng(0)
         self._pool = np.zeros(0, complex)
         self.errors: list[float] = []
-        self.entering: dict[
-            tuple[int, int], float
-        ] = {}  # the worst that reaches each carried array in one turn
+        # The worst that reaches each carried array in one turn.
+        self.entering: dict[tuple[int, int], float] = {}
         self.sampled: dict[Var, Any] = {}
         eqns = [eqn for eqn in compilation.jaxpr.eqns if eqn.primitive in slots.DIALECT]
         period = max((eqn.outvars[0].aval.size for eqn in eqns), default=1)

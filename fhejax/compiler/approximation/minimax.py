@@ -92,9 +92,8 @@ def _zeros(node: Node, grid: np.ndarray, steps: dict[Node, np.ndarray]) -> tuple
 @functools.lru_cache(maxsize=256)
 def fit_within(found: Survey, tolerance: float, limit: int) -> Fit | None:
     """A polynomial within `tolerance` that takes the fewest levels, if one has a degree up to `limit`."""
-    tails = (
-        np.cumsum(np.abs(found.series[:0:-1]))[::-1] * _BETWEEN
-    )  # by degree: about the error of truncating
+    # By degree: about the error of truncating.
+    tails = np.cumsum(np.abs(found.series[:0:-1]))[::-1] * _BETWEEN
     degree = int(np.count_nonzero(tails > tolerance))
     # The best polynomial is a few times better than the truncated series, which can save a level.
     for lower in (2**bits - 1 for bits in range(1, 9)):

@@ -11,7 +11,7 @@ from jax import lax
 
 from fhejax._jax import JaxprEqn
 from fhejax.compiler.packing import patterns
-from fhejax.compiler.packing.rules import Refusal
+from fhejax.compiler.packing.refusals import Refusal
 
 _MAX_PAIRS = 1 << 18
 

@@ -17,13 +17,15 @@ from fhejax.compiler.approximation import chains, methods
 from fhejax.compiler.approximation.chains import SMOOTH, Node, X
 from fhejax.compiler.approximation.fitter import Fitter
 from fhejax.compiler.approximation.reductions import EXPANSIONS, LOGIC
-from fhejax.compiler.approximation.tracking import Tracked, capped, constant, data_operands, replay
+from fhejax.compiler.approximation.tracking import Tracked, capped, constant, replay
 from fhejax.compiler.approximation.views import ONE, Value, View, beside, emitted, shared
 from fhejax.compiler.ir import hints
 from fhejax.compiler.ir.evaluate import rebind
+from fhejax.compiler.ir.moves import IDENTITIES, data_operands
 from fhejax.compiler.ir.source import where
 from fhejax.compiler.packing import refusals
-from fhejax.compiler.packing.rules import RULES, Refusal
+from fhejax.compiler.packing.refusals import Refusal
+from fhejax.compiler.packing.rules import RULES
 from fhejax.errors import InputError, RangeError, UnsupportedError
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -34,7 +36,6 @@ _UNARY: dict[str, Callable[[Node], Node]] = {
     "abs": lambda x: chains.apply("max", x, chains.negate(x)),
 }
 APPROXIMATED = (*_UNARY, "max", "min", *COMPARISONS, "is_finite", *(n for n in EXPANSIONS if n not in RULES))
-_SAME = ("copy", "stop_gradient", "name", "sharding_constraint", "reduce_precision")
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
 
 
@@ -91,7 +92,7 @@ class Rules:
 
     def _rewritten(self, eqn: JaxprEqn, *operands: Value) -> Value | None:
         name, x = eqn.primitive.name, operands[0]
-        if name in _SAME:
+        if name in IDENTITIES:
             return x
         if name in EXPANSIONS:
             if name in LOGIC and eqn.outvars[0].aval.dtype != bool:

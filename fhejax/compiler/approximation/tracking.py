@@ -13,14 +13,14 @@ from jax import lax
 
 from fhejax._jax import JaxprEqn, eagerly, is_random_key, open_jaxpr
 from fhejax.compiler.analysis.bounds import declared
-from fhejax.compiler.analysis.intervals import Ball, through_clear
+from fhejax.compiler.analysis.intervals import Ball, through_array
 from fhejax.compiler.analysis.simulate import is_clear
-from fhejax.compiler.ir.concrete import compute
+from fhejax.compiler.ir.concrete import compute, in_double, widened
 from fhejax.compiler.ir.evaluate import as_list, evaluate, rebind
+from fhejax.compiler.ir.moves import SCATTER_SUMS, data_operands, scatter_sum
 from fhejax.compiler.ir.primitives import argument_p, from_ciphertext_p
 from fhejax.compiler.ir.rewrite import Rewriter
 from fhejax.compiler.packing.patterns import numbered
-from fhejax.compiler.packing.rules import MOVES
 from fhejax.compiler.passes.fold import fold_equation
 
 FITTED, EXACT, SHAKEN = range(3)
@@ -35,7 +35,6 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "square": np.square,
     "convert_element_type": np.asarray,
 }
-_SCATTERS = ("scatter-add", "scatter-sub")
 
 
 @dataclasses.dataclass(eq=False)
@@ -113,12 +112,6 @@ def replay(function: Callable[..., Any], types: Sequence[Any], visit: Any, opera
     return enter(jax.make_jaxpr(lambda *values: function(*values))(*avals), *operands)[0]
 
 
-def data_operands(eqn: JaxprEqn) -> range:
-    """Which operands are numbers, and not indices or masks."""
-    name = eqn.primitive.name
-    return range(len(eqn.invars))[MOVES.get("scatter" if name.startswith("scatter") else name, slice(None))]
-
-
 class Tracker:
     """Emits sums, products and clear equations, and tracks their results."""
 
@@ -157,7 +150,7 @@ class Tracker:
                 for x in as_list(eqn, result)
             ]
         with np.errstate(all="ignore"):
-            balls = _balls(eqn, [v.ball for v in operands])
+            balls = through_array(eqn, *(v.ball for v in operands))
             columns = zip(
                 as_list(eqn, result), balls, _errors(eqn, operands), _runs(eqn, operands), strict=True
             )
@@ -201,21 +194,6 @@ def capped(error: Any, ball: Ball | None) -> Any:
     return 2 * ball.radius if error is None else np.fmin(error, 2 * ball.radius)
 
 
-def widened(dtype: Any) -> Any:
-    """float64 or complex128, for an inexact type."""
-    return np.dtype(complex if dtype.kind == "c" else float) if jnp.issubdtype(dtype, jnp.inexact) else dtype
-
-
-def in_double(eqn: JaxprEqn) -> JaxprEqn:
-    """The equation with the types that it names widened."""
-    changes = {
-        key: widened(eqn.params[key])
-        for key in ("new_dtype", "preferred_element_type")
-        if eqn.params.get(key)
-    }
-    return eqn.replace(params={**eqn.params, **changes})
-
-
 def _runs(eqn: JaxprEqn, operands: Sequence[Tracked]) -> list[Any]:
     sampled = [v.runs for v in operands if v.known is None]
     if not sampled or any(runs is None for runs in sampled) or eqn.effects:
@@ -224,8 +202,8 @@ def _runs(eqn: JaxprEqn, operands: Sequence[Tracked]) -> list[Any]:
         return [found]
     arrays: list[Any] = [v.known if v.runs is None else v.runs.reshape(-1, *v.shape) for v in operands]
     function = functools.partial(rebind, in_double(eqn))
-    if eqn.primitive.name in _SCATTERS:
-        function = functools.partial(_scatter, eqn)
+    if eqn.primitive.name in SCATTER_SUMS:
+        function = functools.partial(scatter_sum, eqn)
     elif any(isinstance(p, jax.extend.core.Jaxpr | jax.extend.core.ClosedJaxpr) for p in eqn.params.values()):
         return [None] * len(eqn.outvars)  # its body is typed, so it cannot be widened
     with eagerly():
@@ -253,61 +231,6 @@ def _runs_in_numpy(eqn: JaxprEqn, operands: Sequence[Tracked]) -> np.ndarray | N
     return None
 
 
-def _scatter(eqn: JaxprEqn, x: Any, indices: Any, updates: Any) -> Any:
-    updates = -updates if eqn.primitive.name == "scatter-sub" else updates
-    return lax.scatter_add(x, indices, updates, eqn.params["dimension_numbers"], mode=eqn.params["mode"])
-
-
-def _size(ball: Ball) -> np.ndarray:
-    return np.abs(ball.centre) + ball.radius
-
-
-def _balls(eqn: JaxprEqn, balls: Sequence[Any]) -> list[Ball | None]:
-    """As `through_clear`, for the other operations that packing takes too."""
-    name, x = eqn.primitive.name, balls[0]
-    if any(ball is None for ball in balls):
-        return through_clear(eqn, *balls)
-    if name in ("name", "sharding_constraint", "reduce_precision"):
-        return [x]
-    if name == "integer_pow" and x.is_real and eqn.params["y"] >= 0:
-        low, high = (
-            (np.maximum(np.abs(x.centre) - x.radius, 0), _size(x)) if eqn.params["y"] % 2 == 0 else x.ends
-        )
-        return [Ball.between(low ** eqn.params["y"], high ** eqn.params["y"])]
-    if name in ("reduce_prod", "cumprod") and x.is_real:
-        high = compute(eqn, _size(x).astype(float))
-        return [
-            Ball.between(compute(eqn, x.ends[0].astype(float)) if np.all(x.ends[0] >= 0) else -high, high)
-        ]
-    if name == "complex":
-        return [Ball(x.centre + 1j * balls[1].centre, np.hypot(x.radius, balls[1].radius))]
-    if name == "fft":
-        axes, aval = tuple(range(-len(eqn.params["fft_lengths"]), 0)), eqn.outvars[0].aval
-        centre = compute(eqn, x.centre.astype(widened(eqn.invars[0].aval.dtype)))
-        inverse = eqn.params["fft_type"] in (lax.FftType.IFFT, lax.FftType.IRFFT)
-        return [
-            Ball(
-                centre,
-                np.broadcast_to(
-                    x.radius.max(axes, keepdims=True) if inverse else x.radius.sum(axes, keepdims=True),
-                    aval.shape,
-                ),
-            )
-        ]
-    if name in _SCATTERS and not balls[1].radius.any():
-        indices, sign = (
-            balls[1].centre.astype(eqn.invars[1].aval.dtype),
-            -1.0 if name == "scatter-sub" else 1.0,
-        )
-        wide = np.result_type(float, x.centre, balls[2].centre)
-        with eagerly():
-            centre = _scatter(eqn, x.centre.astype(wide), indices, balls[2].centre.astype(wide))
-            return [
-                Ball(np.asarray(centre), np.asarray(_scatter(eqn, x.radius, indices, sign * balls[2].radius)))
-            ]
-    return through_clear(in_double(eqn), *balls)
-
-
 def _errors(eqn: JaxprEqn, operands: Sequence[Tracked]) -> list[Any]:
     """Bounds on how far the operands' errors move the results."""
     name, count = eqn.primitive.name, len(eqn.outvars)
@@ -323,7 +246,7 @@ def _errors(eqn: JaxprEqn, operands: Sequence[Tracked]) -> list[Any]:
             else v.ball
             for i, v in enumerate(operands)
         ]
-        return [None if ball is None else ball.radius for ball in _balls(eqn, balls)]
+        return [None if ball is None else ball.radius for ball in through_array(eqn, *balls)]
 
     if name in _PRODUCTS:
         parts = [moved([i])[0] for i in erring]
@@ -331,6 +254,6 @@ def _errors(eqn: JaxprEqn, operands: Sequence[Tracked]) -> list[Any]:
     if name in _POWERS:
         if (ball := operands[0].ball) is None:
             return [None]
-        sizes = _size(ball).astype(float)
+        sizes = ball.sizes.astype(float)
         return [compute(eqn, sizes + operands[0].error) - compute(eqn, sizes)]
     return moved(data_operands(eqn))

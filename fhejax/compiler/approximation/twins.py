@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from fhejax._jax import Jaxpr, JaxprEqn, Var, is_traced, open_jaxpr, x64
-from fhejax.compiler.approximation.tracking import in_double, widened
 from fhejax.compiler.approximation.views import Value
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir import loops
-from fhejax.compiler.ir.concrete import compute
+from fhejax.compiler.ir.concrete import compute, in_double, widened
 from fhejax.compiler.ir.evaluate import as_list, evaluate, read
 from fhejax.compiler.ir.primitives import argument_p, material_p
 
@@ -90,10 +89,8 @@ def _run_in_double(
         if eqn.primitive.name == "jit":
             inner, constants = open_jaxpr(eqn.params["jaxpr"])
             return evaluate(inner, value, [*constants, *operands])
-        if any(
-            hasattr(getattr(p, "jaxpr", p), "eqns") for p in eqn.params.values()
-        ):  # typed as it was traced
-            given = zip(operands, eqn.invars, strict=True)
+        if any(hasattr(getattr(p, "jaxpr", p), "eqns") for p in eqn.params.values()):
+            given = zip(operands, eqn.invars, strict=True)  # its body is typed as it was traced
             return compute(eqn, *(x.astype(atom.aval.dtype) for x, atom in given))
         return compute(in_double(eqn), *map(wide, operands))
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fhejax._jax import JaxprEqn, eagerly, x64
@@ -68,3 +69,18 @@ def compute(eqn: JaxprEqn, *operands: Any) -> Any:
     with eagerly(), on_host():
         result = rebind(eqn, *operands)
     return jax.tree.map(lambda x: np.asarray(x) if isinstance(x.dtype, np.dtype) else x, result)
+
+
+def widened(dtype: Any) -> Any:
+    """float64 or complex128, for an inexact type."""
+    return np.dtype(complex if dtype.kind == "c" else float) if jnp.issubdtype(dtype, jnp.inexact) else dtype
+
+
+def in_double(eqn: JaxprEqn) -> JaxprEqn:
+    """The equation with the types that it names widened."""
+    changes = {
+        key: widened(eqn.params[key])
+        for key in ("new_dtype", "preferred_element_type")
+        if eqn.params.get(key)
+    }
+    return eqn.replace(params={**eqn.params, **changes})

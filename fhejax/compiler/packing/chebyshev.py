@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.polynomial.chebyshev import chebpts1, chebvander
 
+from fhejax.circuits.chebyshev import divided
 from fhejax.compiler.ir import hints, slots
 from fhejax.compiler.ir.rewrite import Rewriter
 from fhejax.compiler.packing.diagonals import plain
@@ -100,11 +101,7 @@ class _Series:
                 terms = (self._scaled(k, coefficients[k]) for k in used)
                 total = functools.reduce(functools.partial(slots.bind, slots.add_p), terms)
             return self._bounded(self._shifted(total, coefficients[0]), coefficients[: degree + 1])
-        # T_(m + j) = 2 T_m T_j - T_(m - j)
-        m = 1 << degree.bit_length() - 1
-        quotient, rest = 2 * coefficients[m : degree + 1], coefficients[:m].copy()
-        quotient[0] /= 2
-        rest[2 * m - degree :] -= coefficients[degree:m:-1]
+        m, quotient, rest = divided(coefficients[: degree + 1])
         if degree == m:
             total = self._scaled(m, quotient[0])
         else:

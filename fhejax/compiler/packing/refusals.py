@@ -26,6 +26,10 @@ REASONS = {
 }
 
 
+class Refusal(Exception):
+    """A rule cannot serve this use of its primitive. The text says why, and what to do."""
+
+
 def reason(eqn: JaxprEqn) -> str:
     """For a primitive that has no rule."""
     unknown = "it has no rule. Give it one with fhe.compiler.register_rule, or apply it after decrypting"

@@ -11,17 +11,13 @@ import numpy as np
 from jax import lax
 
 from fhejax._jax import JaxprEqn, eagerly
-from fhejax.compiler.ir.concrete import compute
 from fhejax.compiler.ir.evaluate import as_list, rebind
+from fhejax.compiler.ir.moves import IDENTITIES, MOVES, SCATTER_SUMS, fill_value, fills, moved
 from fhejax.compiler.packing import chebyshev, images, patterns, products
 from fhejax.compiler.packing.forms import Form, ranks, selection, sparse
 from fhejax.compiler.packing.linear import Linear
 from fhejax.compiler.packing.products import Product
-from fhejax.compiler.packing.refusals import NOT_FITTED
-
-
-class Refusal(Exception):
-    """A rule cannot serve this use of its primitive. The text says why, and what to do."""
+from fhejax.compiler.packing.refusals import NOT_FITTED, Refusal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +76,7 @@ def _known(linear: Linear, x: Any, what: str) -> np.ndarray:
     return value
 
 
-@_rule("nothing", "copy", "stop_gradient", "name", "sharding_constraint", "reduce_precision", "fitted")
+@_rule("nothing", *IDENTITIES, "fitted")
 def _identity(linear: Linear, eqn: JaxprEqn, x: Form) -> Form:
     return x
 
@@ -253,19 +249,6 @@ def _fft(linear: Linear, eqn: JaxprEqn, x: Form) -> Form:
     return linear.real(x) if eqn.params["fft_type"] == lax.FftType.IRFFT else x
 
 
-# Primitives that only move entries about, with the slice of their operands that is data and not indices.
-MOVES = {
-    **dict.fromkeys(
-        ("reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "rev", "roll"), slice(None)
-    ),
-    **dict.fromkeys(
-        ("concatenate", "stack", "split", "unstack", "tile", "pad", "optimization_barrier"), slice(None)
-    ),
-    **dict.fromkeys(("dynamic_slice", "gather"), slice(1)),
-    "dynamic_update_slice": slice(2),
-    "scatter": slice(0, 3, 2),
-    "select_n": slice(1, None),
-}
 _MAX_RUN_TIME_MAP = 1 << 22  # entries
 
 
@@ -315,12 +298,11 @@ def _move_at_run_time(linear: Linear, eqn: JaxprEqn, forms: dict[int, Form], arg
         raise Refusal(
             "at this size its index must be known when compiling. Close over it, or list it in static_argnums"
         )
-    fills = eqn.primitive.name == "gather" and eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-    if fills and np.isnan(fill_value(eqn)):
+    if fills(eqn) and np.isnan(fill_value(eqn)):
         raise Refusal('an index out of bounds would read NaN. Pass mode="clip" or a fill_value')
-    changes = {"fill_value": -1.0} if fills else {}
+    changes = {"fill_value": -1.0} if fills(eqn) else {}
     labels = rebind(eqn, *map(linear.rewriter.operand, arguments), **changes).ravel()
-    parts = [Form(size, {}, jnp.where(labels < 0, fill_value(eqn), 0.0))] if fills else []
+    parts = [Form(size, {}, jnp.where(labels < 0, fill_value(eqn), 0.0))] if fills(eqn) else []
     for i, form in forms.items():
         rows, columns = np.indices((size, form.size)).reshape(2, -1)
         chosen = labels[:, None] == linear.rewriter.operand(arguments[i].reshape(1, -1))
@@ -328,27 +310,6 @@ def _move_at_run_time(linear: Linear, eqn: JaxprEqn, forms: dict[int, Form], arg
             linear.weigh(form, chosen.astype(np.float64).ravel(), (rows, columns, np.arange(len(rows))), size)
         )
     return linear.add(*parts)
-
-
-def fill_value(eqn: JaxprEqn) -> Any:
-    """What an index out of bounds reads, in a gather that fills."""
-    given = eqn.params.get("fill_value")
-    return np.nan if given is None else np.asarray(given).astype(eqn.outvars[0].aval.dtype).item()
-
-
-def moved(eqn: JaxprEqn, arguments: list[Any], fill: Any) -> Any:
-    """The result of one of MOVES on NumPy arrays, whose data may have any dtype, with `fill` out of bounds."""
-    if eqn.primitive.name == "gather":
-        eqn = eqn.replace(params={**eqn.params, "fill_value": fill})
-    if eqn.primitive.name == "scatter":
-        operand, indices, updates = arguments
-        with eagerly():
-            return np.asarray(
-                lax.scatter(
-                    operand, indices, updates, eqn.params["dimension_numbers"], mode=eqn.params["mode"]
-                )
-            )
-    return compute(eqn, *arguments)
 
 
 def _select(linear: Linear, eqn: JaxprEqn, which: Any, *cases: Any) -> Form:
@@ -379,7 +340,7 @@ def _destinations(linear: Linear, eqn: JaxprEqn, indices: Any) -> tuple[np.ndarr
     return rows[rows >= 0], np.flatnonzero(rows >= 0)
 
 
-@_rule(f"{_LINEAR}; indices must be clear", "scatter-add", "scatter-sub")
+@_rule(f"{_LINEAR}; indices must be clear", *SCATTER_SUMS)
 def _scatter_add(linear: Linear, eqn: JaxprEqn, x: Any, indices: Any, updates: Any) -> Form:
     sign = -1.0 if eqn.primitive.name == "scatter-sub" else 1.0
     matrix = sparse(*_destinations(linear, eqn, indices), sign, (_size(eqn), updates.size))

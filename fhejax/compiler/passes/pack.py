@@ -10,14 +10,21 @@ from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir import slots
 from fhejax.compiler.ir.evaluate import as_list
 from fhejax.compiler.ir.loops import carries_array
-from fhejax.compiler.ir.primitives import argument_p, from_ciphertext_p, opaque_p, to_ciphertext_p
+from fhejax.compiler.ir.primitives import (
+    argument_p,
+    from_ciphertext_p,
+    is_encrypted_argument,
+    opaque_p,
+    to_ciphertext_p,
+)
 from fhejax.compiler.ir.rewrite import Rewriter, rewrite
 from fhejax.compiler.ir.source import where
 from fhejax.compiler.packing import products, refusals
 from fhejax.compiler.packing.forms import Form, Packed, Placement
 from fhejax.compiler.packing.linear import Linear, cost
 from fhejax.compiler.packing.loops import pack_marker
-from fhejax.compiler.packing.rules import RULES, Refusal
+from fhejax.compiler.packing.refusals import Refusal
+from fhejax.compiler.packing.rules import RULES
 from fhejax.compiler.passes.inline import tidy
 from fhejax.compiler.specs import Encrypted, Layout, Public, by_spec, ceil_power_of_two
 from fhejax.errors import UnsupportedError
@@ -83,9 +90,9 @@ class _Packer:
         if not hasattr(self, "linear"):
             self.linear = Linear(rewriter, self.slots)
         if eqn.primitive is argument_p:
-            spec = self.compilation.inputs[eqn.params["index"]]
-            if not isinstance(spec, Encrypted) or eqn.params["dtype"] == np.uint64:
+            if not is_encrypted_argument(eqn, self.compilation.inputs):
                 return NotImplemented
+            spec = self.compilation.inputs[eqn.params["index"]]
             result: Any = self._source(spec, slots.input_p, index=eqn.params["index"])
         elif eqn.primitive is from_ciphertext_p:
             result = self._source(eqn.params["spec"], slots.import_p, *operands, spec=eqn.params["spec"])

@@ -47,9 +47,8 @@ def polynomials(compilation: Compilation) -> Compilation:
 
 class _Finder:
     def __init__(self) -> None:
-        self.known: dict[
-            int, tuple[Any, list[_View], Any]
-        ] = {}  # by id: the value, its views, its source line
+        # By id: the value, its views, and its source line.
+        self.known: dict[int, tuple[Any, list[_View], Any]] = {}
         self.rebuilt: dict[int, Any] = {}
 
     def views(self, x: Any) -> list[_View]:
