@@ -55,10 +55,11 @@ def _with_blocks(pipeline: Pipeline, compilation: Compilation) -> Compilation | 
     probe = packed(single)
     if not (chosen := blocks.outrunning(probe, params.depth if given else _DEEPEST)):
         return None
-    if complaint := probe.workspace.get("unsettled"):
-        raise RangeError(complaint)
     alike = chosen == dict.fromkeys((loop.site for loop in probe.workspace["rolled"]), 1)
-    result = pipeline.since("pack").run(probe if alike else packed(chosen))
+    kept = probe if alike else packed(chosen)
+    if complaint := kept.workspace.get("unsettled"):
+        raise RangeError(complaint)
+    result = pipeline.since("pack").run(kept)
     reason = f"chose {BOOTSTRAPPING} and bootstraps: a loop outruns the chain"
     return result if given else _noted(result, "parameters", reason)
 
