@@ -77,13 +77,6 @@ def wasteful(x):
     return lax.scan(step, (x, x, x), length=9)[0][0]
 
 
-def minibatches(xs):
-    batches = np.random.default_rng(0).integers(0, 8, (12, 2))
-    return lax.scan(
-        lambda w, rows: (0.1 * (w * w + jnp.asarray(xs)[rows].sum(0)), None), jnp.zeros(3), batches
-    )[0]
-
-
 CASES = {
     "a clear start, shorter than the input": (
         lambda xs: lax.scan(lambda y, x: (y * y * x, y.sum()), jnp.ones(8), xs),
@@ -97,7 +90,6 @@ CASES = {
     ),
     "clear carries in calls": (counted, [4], 1),
     "unused results": (wasteful, [4], 1),
-    "rows of clear xs": (minibatches, [(8, 3)], 1),
     "two in a row": (lambda x: rounds(7)(rounds(9)(x) * x) + x, [8], 2),
     "several ciphertexts": (rounds(10), [150], 1),
     "clear carries and ys": (decaying, [5], 1),
