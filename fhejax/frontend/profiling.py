@@ -90,7 +90,7 @@ class Profile(Tabulated):
             f"A call takes {show_seconds(self.seconds)} on {self.device}. Timed apart, its operations take "
             f"{show_seconds(total)}.",
             "",
-            *table(["kind", "count", "time", "share"], kinds, 1),
+            *table(["kind", "operations", "time", "share"], kinds, 1),
         ]
         if any(map(any, places)):
             lines += ["", *table(["layer", "line", "mostly", "time", "share"], layers, 3)]

@@ -185,7 +185,9 @@ class Executable:
             residents = Residents(plan.itinerary, hosted, room, plan.memory.results, device)
             item = functools.partial(self._evaluate, step, False, residents)
             results = stepwise.item_by_item(self.link, item, operands, mapped, device)
-            return jax.block_until_ready([to_device(y, device) for y in results])
+            results = jax.block_until_ready([to_device(y, device) for y in results])
+            residents.release()
+            return results
 
     def _plan(self, operands: Sequence[Any], mapped: Mapped, device: Any) -> budget.Plan:
         items = operands[mapped.index(True)].shape[0] if any(mapped) else 1

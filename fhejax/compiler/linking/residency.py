@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from fhejax.compiler.linking.routes import Route
 
 _AHEAD = 3  # how many later steps may have their materials on the way
 # JAX's allocator splits a free block only if as much as is asked for, or this much, is left.
+_PATIENCE = 0.05  # seconds to wait for a copy to be freed; another thread's allocations can hide that
 _UNSPLIT = 128 << 20
 
 
@@ -85,6 +87,24 @@ class Residents:
 
         return served
 
+    def release(self) -> None:
+        """Give every copy up, so that the next call finds the whole budget."""
+        jax.block_until_ready(self._running)
+        for material in list(self._copies):
+            self._evict(material)
+
+    def _evict(self, material: int) -> None:
+        """JAX frees an array from another thread, a moment after its last use. Its room is no one's until then."""
+        copy = self._copies.pop(material).block_until_ready()
+        before, size, deadline = bytes_in_use(self._device), copy.nbytes, time.monotonic() + _PATIENCE
+        del copy
+        while (
+            before is not None
+            and (bytes_in_use(self._device) or 0) > before - size
+            and time.monotonic() < deadline
+        ):
+            time.sleep(0)
+
     def _copy(self, x: Any) -> Any:
         if isinstance(x, Route):
             return Route([(element, self._copy(key)) for element, key in x.parts])
@@ -102,13 +122,13 @@ class Residents:
                 continue
             spare = sorted(self._copies.keys() - leased, key=lambda k: itinerary.distance(position, k))
             while spare and not self._fits(material):
-                del self._copies[spare.pop()]
+                self._evict(spare.pop())
             if material not in itinerary.steps[position] and not self._fits(material):
                 return
             self._copies[material] = to_device(self._hosted[material], self._device)
 
     def _fits(self, material: int) -> bool:
-        """By the copies' sizes, and by the allocator's own count: its blocks may be larger, and are freed late."""
+        """By the copies' sizes, and by the allocator's own count, since its blocks may be larger."""
         size = self._hosted[material].nbytes
         if sum(x.nbytes for x in self._copies.values()) + size > self._room:
             return False
