@@ -65,6 +65,15 @@ def test_an_object_comes_back_with_all_its_bits(name):
             assert_same(again, obj)
 
 
+def test_a_stored_program_with_a_loop_a_fit_and_bootstraps_still_means_the_same():
+    program = load(FIXTURES / "loop1" / "program.fhe", allow_insecure=True)
+    x = wanted = np.linspace(-1, 1, 4)
+    for shift in np.linspace(-0.5, 0.5, 6):
+        wanted = np.tanh(wanted + shift)
+    assert np.abs(program.simulate(x) - wanted).max() < 5e-4
+    assert program.counts["bootstrap"] == 6 and check_execution(program.compilation) == []
+
+
 @pytest.mark.parametrize("version", sorted(FIXTURES.glob("version*")), ids=lambda folder: folder.name)
 def test_the_files_of_every_version_still_mean_the_same(version):
     old = {path.stem: load(path, allow_insecure=True) for path in version.iterdir()}
