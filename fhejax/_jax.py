@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
@@ -141,6 +142,14 @@ def on_one_device(device: Any) -> Any:
     """The sharding of an array that lies whole on `device`. JAX 0.12 has a new name for it."""
     make = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
     return make(device)
+
+
+def pallas_gpu_options(**options: Any) -> Any:
+    """The parameters of Pallas's Triton lowering, or None from JAX 0.12.2, which has no such lowering."""
+    try:
+        return importlib.import_module("jax.experimental.pallas.triton").CompilerParams(**options)
+    except ImportError:
+        return None
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:

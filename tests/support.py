@@ -5,6 +5,7 @@ import warnings
 
 import jax
 import numpy as np
+import pytest
 
 import fhejax as fhe
 
@@ -12,6 +13,11 @@ import fhejax as fhe
 TINY = fhe.Parameters(slots=64, scale_bits=40, depth=3, insecure=True)
 DEEP = fhe.Parameters(slots=64, scale_bits=40, depth=24, insecure=True)  # for simulation only
 UNIT = (-1, 1)
+
+
+def import_nnx():
+    """Skips where Flax's own import fails: Flax 0.12.12 reads a private name that JAX 0.12.2 has dropped."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def uniform(*shape, seed=0):

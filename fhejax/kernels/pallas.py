@@ -2,7 +2,7 @@
 
 A launch runs up to four stages. It views a limb as `[groups, 16, rest]`, so the 16 entries that those stages
 mix are the middle axis, and every butterfly is arithmetic between two `[groups, rest]` blocks. Residues stay
-in [0, q) throughout. Anywhere but on CUDA the kernel is interpreted.
+in [0, q) throughout. The kernel is interpreted anywhere but on CUDA, and there too if JAX cannot compile it.
 """
 
 import functools
@@ -13,13 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pallas_triton
 
+from fhejax._jax import pallas_gpu_options
 from fhejax.ring import Basis, registry
 from fhejax.ring.tables import twiddles
 
 STAGES = 4
 THREADS = 128
+GPU_OPTIONS = pallas_gpu_options(num_warps=THREADS // 32)
 
 
 def _multiply_high(a: Array, b: Array) -> Array:
@@ -92,7 +93,7 @@ def _launch(x: Array, *, basis: Basis, first: int, inverse: bool, interpret: boo
         ],
         out_specs=data,
         interpret=interpret,
-        compiler_params=pallas_triton.CompilerParams(num_warps=THREADS // 32),
+        compiler_params=GPU_OPTIONS,
     )(view, np.array(constants, np.uint64), *ws).reshape(rows, width)
 
 
@@ -102,9 +103,8 @@ def _transform(x: Array, *, basis: Basis, inverse: bool) -> Any:
     rows = x.reshape(-1, x.shape[-1])
     for first in range(0, x.shape[-1].bit_length() - 1, STAGES)[:: -1 if inverse else 1]:
         run = functools.partial(_launch, basis=basis, first=first, inverse=inverse)
-        rows = lax.platform_dependent(
-            rows, cuda=functools.partial(run, interpret=False), default=functools.partial(run, interpret=True)
-        )
+        on_cuda = functools.partial(run, interpret=GPU_OPTIONS is None)
+        rows = lax.platform_dependent(rows, cuda=on_cuda, default=functools.partial(run, interpret=True))
     return rows.reshape(x.shape)
 
 

@@ -13,6 +13,7 @@ import pytest
 import fhejax as fhe
 from tests.circuits.integers import in_integers
 from tests.docs import operations_page
+from tests.support import import_nnx
 from tests.test_public_names import exports
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -37,7 +38,8 @@ def pages():
 @pytest.mark.parametrize("name", pages())
 def test_the_examples_run(name, tmp_path, monkeypatch):
     """A page is one script. If it does not import fhejax, it goes on from the first example of programs.md."""
-    script = "\n".join(blocks(name))
+    last = [block for block in blocks(name) if "import nnx" in block]
+    script = "\n".join(block for block in blocks(name) if block not in last)
     if "import fhejax as fhe" not in script:
         script = blocks("docs/programs.md")[0] + script
     monkeypatch.chdir(tmp_path)
@@ -49,7 +51,10 @@ def test_the_examples_run(name, tmp_path, monkeypatch):
             small = fhe.Parameters(slots=8, depth=2, bootstrap=True, insecure=True)
             monkeypatch.setattr(fhe, "preset", {"slots32768_scale40_boot": small}.__getitem__)
             stack.enter_context(in_integers())
-        exec(compile(script, name, "exec"), {"__name__": "manual"})
+        exec(compile(script, name, "exec"), names := {"__name__": "manual"})
+        for block in last:
+            import_nnx()
+            exec(compile(block, name, "exec"), names)
 
 
 def test_the_table_of_operations_is_current():

@@ -12,6 +12,7 @@ from fhejax.ring import registry
 
 @pytest.mark.parametrize("operation", ["ntt", "inverse_ntt"])
 def test_a_small_ring_equals_the_reference(operation):
+    assert registry.usable_backends("pallas", None)[0] == "pallas"  # or the reference would meet itself
     basis = family("integer", 8).qp
     conformance.check_case("pallas", Case(operation, "n=8", [Residues(basis, (2,))], {"basis": basis}))
 

@@ -12,6 +12,7 @@ import pytest
 import fhejax as fhe
 from fhejax.compiler.text import from_text, to_text
 from fhejax.compiler.text.trees import flatten_like
+from tests.support import import_nnx
 from tests.text.helpers import PARAMS, VECTOR, round_trip
 
 Point = collections.namedtuple("Point", "y x")
@@ -50,7 +51,7 @@ def test_a_structure_whose_classes_are_here_comes_back_as_it_was(example):
 
 
 def test_a_flax_state_comes_back_as_a_state():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = import_nnx()
     state = nnx.State({"layer": {"kernel": nnx.Param(X), "bias": nnx.Param(X)}})
     traced = doubled(fhe.Encrypted.tree(state))
     assert round_trip(traced).inputs == traced.inputs
