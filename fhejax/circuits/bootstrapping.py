@@ -10,6 +10,7 @@ from fhejax.circuits.stages import HiddenKeys, Job, Stages, result_scale
 from fhejax.ckks import primitives
 from fhejax.ckks.checks import ciphertext, require_ntt, require_relinearized
 from fhejax.ckks.hidden import HEADROOM_BITS
+from fhejax.ckks.inputs import is_whole
 from fhejax.ckks.keys import KeySource, resolve_keys
 from fhejax.ckks.needs import CONJUGATE, FROM_SPARSE, RELINEARIZE, TO_SPARSE, KeyNeeds, rotation
 from fhejax.ckks.parameters import Parameters, check_parameters
@@ -130,12 +131,7 @@ def _check_bound(bound: Any, params: Parameters) -> float:
 def _check_period(period: Any, params: Parameters) -> int:
     if period is None:
         return params.slots
-    if (
-        isinstance(period, bool)
-        or not isinstance(period, numbers.Integral)
-        or period < 1
-        or params.slots % int(period)
-    ):
+    if not is_whole(period, 1) or params.slots % int(period):
         raise InputError(
             f"period is a power of two up to {params.slots}, or None for all slots, not {period!r}."
         )

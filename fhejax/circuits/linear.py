@@ -1,6 +1,5 @@
 """A clear matrix, given by its diagonals, times the slots of a ciphertext."""
 
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ from fhejax import ckks
 from fhejax.circuits import bsgs
 from fhejax.ckks import primitives
 from fhejax.ckks.checks import ciphertext, product_scale
-from fhejax.ckks.inputs import as_numbers
+from fhejax.ckks.inputs import as_numbers, is_whole
 from fhejax.ckks.keys import KeySource
 from fhejax.ckks.needs import rotation
 from fhejax.ckks.switching import galois_operands
@@ -75,7 +74,7 @@ def apply_plan(
 
 def check_width(baby_steps: Any) -> int:
     """`baby_steps` as a positive int."""
-    if isinstance(baby_steps, bool) or not isinstance(baby_steps, numbers.Integral) or int(baby_steps) < 1:
+    if not is_whole(baby_steps, 1):
         raise InputError(
             f"baby_steps is a whole number of 1 or more, or None to have it chosen, not {baby_steps!r}."
         )

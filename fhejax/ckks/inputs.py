@@ -1,5 +1,6 @@
 """Reading the clear numbers that users give, and refusing those that would encode wrongly."""
 
+import math
 import numbers
 import sys
 from typing import Any, cast
@@ -49,6 +50,11 @@ def first_where(array: np.ndarray, mask: np.ndarray) -> str | None:
     index = tuple(np.argwhere(mask)[0].tolist())
     where = f" at index {index[0] if len(index) == 1 else index}" if index else ""
     return f"the value{where} is {array[index]}"
+
+
+def is_whole(value: Any, least: float = -math.inf) -> bool:
+    """Whether `value` is a Python or NumPy integer of `least` or more. A bool is not one."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
 
 
 def check_scale(scale: Any) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fhejax._display import Displayed, Rows, show_bytes
+from fhejax.ckks.inputs import is_whole
 from fhejax.ckks.parameters import Parameters, caption
 from fhejax.ckks.values import require_same
 from fhejax.errors import InputError
@@ -20,7 +21,7 @@ FROM_SPARSE: KeyName = ("from_sparse", 0)
 
 def rotation(step: Any, params: Parameters) -> KeyName:
     """The key for a rotation. Steps that differ by the slot count are one, named in (-slots/2, slots/2]."""
-    if type(step) is not int and (isinstance(step, bool) or not isinstance(step, numbers.Integral)):
+    if type(step) is not int and not is_whole(step):
         given = repr(step) if isinstance(step, numbers.Number) else type(step).__name__
         cure = " The order is rotate(x, step, keys)." * hasattr(step, "rotations")
         raise InputError(f"a rotation step selects a key, so it must be a Python int, not {given}.{cure}")

@@ -10,6 +10,7 @@ from typing import Any
 
 from fhejax._display import Displayed, Rows, show_bytes
 from fhejax.ckks import chain, hidden
+from fhejax.ckks.inputs import is_whole
 from fhejax.ckks.security import limits, security_of, too_large
 from fhejax.errors import DepthError, InputError, ParameterError
 from fhejax.ring import Basis, Gadget
@@ -272,7 +273,7 @@ class Parameters(Displayed):
         """`level` as an int within the chain; None is the top."""
         if level is None:
             return self.depth
-        if isinstance(level, bool) or not isinstance(level, numbers.Integral):
+        if not is_whole(level):
             raise InputError(f"a level is a whole number, not {level!r}.")
         if not 0 <= level <= self.depth:
             raise DepthError(f"there is no level {level}: {self.name} has levels 0 to {self.depth}.")
@@ -332,7 +333,7 @@ def _require_rated(n: int, security: int, insecure: bool) -> None:
 
 
 def _whole(name: str, value: Any, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+    if not is_whole(value, low) or int(value) > high:
         cure = " It is the exponent: write 40 for a scale of 2**40." * (name == "scale_bits")
         raise ParameterError(f"{name} must be a whole number from {low} to {high}, not {value!r}.{cure}")
     return int(value)

@@ -16,7 +16,7 @@ def outrunning(packed: Compilation, chain: int) -> dict[int, int]:
     assert packed.params is not None
     blocks: dict[int, int] = {}
     for loop in (x for x in loops.nest(packed.jaxpr.eqns) if isinstance(x, loops.Loop)):
-        rolled = packed.workspace["rolled"][loop.lasts[0].params["loop"]]
+        rolled = packed.workspace["rolled"][loop.number]
         if _depth(loop, rolled.length, chain) > chain:
             turns = max(
                 min((packed.params.depth - loops.LEVEL) // _depth(loop, 1, chain), rolled.length // 2), 1

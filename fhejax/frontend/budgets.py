@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fhejax.ckks.inputs import is_whole
 from fhejax.ckks.keys import EvaluationKeys
 from fhejax.ckks.needs import KeyName, KeyNeeds, key_shape
 from fhejax.compiler.ir.primitives import argument_p
@@ -25,9 +26,7 @@ def operand_types(
     link: Link, needs: KeyNeeds, keys: EvaluationKeys | None, names: Sequence[KeyName], batch: Any
 ) -> tuple[list[Any], tuple[bool, ...]]:
     """The types of an executable's operands, and which have the batch axis: the encrypted arguments."""
-    if batch is not None and (
-        isinstance(batch, bool) or not isinstance(batch, numbers.Integral) or int(batch) < 1
-    ):
+    if batch is not None and not is_whole(batch, 1):
         raise InputError(
             f"batch is a number of items, 1 or more, or None for a call with no batch, not {batch!r}."
         )

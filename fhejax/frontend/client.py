@@ -16,7 +16,7 @@ from fhejax._display import Displayed, Rows
 from fhejax._jax import ambient_mesh, is_traced, x64
 from fhejax.circuits.bootstrapping import bootstrap_needs
 from fhejax.ckks.encryption import EncryptionKey, refuse_tracing
-from fhejax.ckks.inputs import as_numbers, check_fits
+from fhejax.ckks.inputs import as_numbers, check_fits, is_whole
 from fhejax.ckks.keys import EvaluationKeys, SwitchingKey
 from fhejax.ckks.needs import CONJUGATE, RELINEARIZE, KeyNeeds, rotation
 from fhejax.ckks.parameters import Parameters, caption, check_parameters
@@ -57,7 +57,7 @@ class _Encrypter(Advised, Displayed):
         axes make a batch. A value outside the range is refused, or with `clip` moved to its edge.
         """
         refuse_tracing(value)
-        if isinstance(batch_dims, bool) or not isinstance(batch_dims, numbers.Integral) or batch_dims < 0:
+        if not is_whole(batch_dims, 0):
             raise InputError(f"batch_dims counts leading axes, so it is 0 or more, not {batch_dims!r}.")
         specs, tree = flatten(value if spec is None else spec)
         if spec is not None and not all(isinstance(x, Encrypted | Public) for x in specs):

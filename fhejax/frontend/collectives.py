@@ -1,6 +1,5 @@
 """Collectives on encrypted values, for code under `jax.shard_map`. JAX's own would add raw residues."""
 
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from fhejax._jax import is_traced, x64
 from fhejax.ckks import collectives
+from fhejax.ckks.inputs import is_whole
 from fhejax.ckks.pytree import Pytree
 from fhejax.ckks.values import Ciphertext
 from fhejax.compiler.specs import show_range
@@ -68,7 +68,7 @@ def pbroadcast(x: Any, axis_name: str, source: int = 0) -> Any:
 
 
 def _whole(name: str, number: Any, least: int) -> int:
-    if isinstance(number, bool) or not isinstance(number, numbers.Integral) or int(number) < least:
+    if not is_whole(number, least):
         raise InputError(f"{name} is a whole number of {least} or more, not {number!r}.")
     return int(number)
 

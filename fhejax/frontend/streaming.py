@@ -11,7 +11,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import numbers
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
@@ -22,6 +21,7 @@ import numpy as np
 
 from fhejax._jax import is_staging, is_traced, x64
 from fhejax._progress import track
+from fhejax.ckks.inputs import is_whole
 from fhejax.ckks.pytree import Pytree, to_device
 from fhejax.ckks.values import Polynomials
 from fhejax.compiler.linking.link import default_device
@@ -44,7 +44,7 @@ def stream(
         ("batch_size", 1 if batch_size is None else batch_size, 1),
         ("prefetch", prefetch, 0),
     ):
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+        if not is_whole(value, least):
             raise InputError(f"{option} is a whole number from {least} up, not {value!r}.")
     if is_staging():
         raise InputError("program.map cannot be traced. Under jax.jit, call the program on a batch.")

@@ -16,19 +16,12 @@ from jax.experimental import pallas as pl
 
 from fhejax._jax import pallas_gpu_options
 from fhejax.ring import Basis, registry
+from fhejax.ring.modular import mulhi_by_halves  # Pallas has no rule for `lax.mulhi`
 from fhejax.ring.tables import twiddles
 
 STAGES = 4
 THREADS = 128
 GPU_OPTIONS = pallas_gpu_options(num_warps=THREADS // 32)
-
-
-def _multiply_high(a: Array, b: Array) -> Array:
-    """The top 64 bits of a * b. Pallas has no rule for `lax.mulhi`."""
-    half, mask = np.uint64(32), np.uint64(2**32 - 1)
-    a1, a0, b1, b0 = a >> half, a & mask, b >> half, b & mask
-    middle = a1 * b0 + (a0 * b0 >> half)
-    return a1 * b1 + (middle >> half) + ((a0 * b1 + (middle & mask)) >> half)
 
 
 def _subtract(a: Array, b: Array, q: Array) -> Array:
@@ -38,7 +31,7 @@ def _subtract(a: Array, b: Array, q: Array) -> Array:
 
 def _multiply(x: Array, w: Array, q: Array, q_inverse: Array) -> Array:
     """x * w / 2^64 mod q, by Montgomery's method. Tables hold their entries times 2^64."""
-    return _subtract(_multiply_high(x, w), _multiply_high(x * w * q_inverse, q), q)
+    return _subtract(mulhi_by_halves(x, w), mulhi_by_halves(x * w * q_inverse, q), q)
 
 
 def _kernel(x_ref: Any, constants_ref: Any, *refs: Any, inverse: bool, scale: bool) -> None:

@@ -24,13 +24,15 @@ def column(values: Iterable[int]) -> np.ndarray:
 def mulhi(a: ArrayLike, b: ArrayLike) -> Array:
     """The high 64 bits of a * b."""
     a, b = jnp.broadcast_arrays(a, b)
-    if can_multiply_high():
-        return lax.mulhi(a, b)
+    return lax.mulhi(a, b) if can_multiply_high() else mulhi_by_halves(a, b)
+
+
+def mulhi_by_halves(a: Array, b: Array) -> Array:
+    """`mulhi` from four products of 32-bit halves."""
     half, mask = np.uint64(32), np.uint64(2**32 - 1)
-    a_high, a_low, b_high, b_low = a >> half, a & mask, b >> half, b & mask
-    first = a_high * b_low + (a_low * b_low >> half)
-    second = a_low * b_high + (first & mask)
-    return a_high * b_high + (first >> half) + (second >> half)
+    a1, a0, b1, b0 = a >> half, a & mask, b >> half, b & mask
+    middle = a1 * b0 + (a0 * b0 >> half)
+    return a1 * b1 + (middle >> half) + ((a0 * b1 + (middle & mask)) >> half)
 
 
 def reduce_once(x: Array, bound: ArrayLike) -> Array:

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fhejax._display import Displayed, Rows, show_bytes
+from fhejax.ckks.inputs import is_whole
 from fhejax.errors import Error, FormatError, InputError, MissingNameError, StaleError
 from fhejax.runtime import disk, files
 from fhejax.runtime.index import FILE, Index, transaction
@@ -262,7 +263,7 @@ def _name_of(what: Any) -> str:
 
 
 def _require_positive(option: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+    if not is_whole(value, 1):
         raise InputError(f"{option} is a whole number from 1 up, not {value!r}.")
 
 

@@ -78,9 +78,7 @@ def estimate_steps(compilation: Compilation, params: Parameters) -> dict[Var, fl
         if eqn.primitive is slots.output_p:
             found[eqn.outvars[0]] = walk.errors[-1]
         elif isinstance(errors, np.ndarray):
-            found[eqn.outvars[0]] = (
-                TAIL * walk.margin * math.sqrt(np.max(np.mean(np.abs(errors) ** 2, axis=1)))
-            )
+            found[eqn.outvars[0]] = TAIL * walk.margin * _worst_deviation(errors)
         return errors
 
     with np.errstate(all="ignore"), contextlib.suppress(_Unbounded):
@@ -177,7 +175,7 @@ class _Walk:
             if (gains := eqn.params["gains"]) is None:
                 raise _Unbounded
             return self._fresh(var, sum(gain * self.entering[loop, k] for k, gain in enumerate(gains)))
-        name, size = (loop, eqn.params["place"][0]), math.sqrt(np.max(np.mean(np.abs(error) ** 2, axis=1)))
+        name, size = (loop, eqn.params["place"][0]), _worst_deviation(error)
         self.entering[name] = max(self.entering.get(name, 0), math.inf if math.isnan(size) else size)
         return slots.tile(error, var.aval.size) if eqn.primitive is slots.next_p else self._fresh(var, 0)
 
@@ -243,3 +241,8 @@ class _Walk:
         error = TAIL * self.margin * math.sqrt(np.max(squares, initial=0))
         error += 8 * _FLOAT * self.bounds.balls[eqn.outvars[0]].magnitude
         self.errors.append(math.inf if math.isnan(error) else error)
+
+
+def _worst_deviation(errors: np.ndarray) -> float:
+    """The root mean square over the samples, which are axis 1, in the slot where it is largest."""
+    return math.sqrt(np.max(np.mean(np.abs(errors) ** 2, axis=1)))

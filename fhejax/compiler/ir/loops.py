@@ -49,6 +49,11 @@ class Loop:
     primitive = types.SimpleNamespace(name="loop", multiple_results=True)
 
     @property
+    def number(self) -> int:
+        """The `loop` parameter that its markers share."""
+        return self.lasts[0].params["loop"]
+
+    @property
     def count(self) -> int:
         """How many times the block runs."""
         return self.lasts[0].params["count"]

@@ -90,8 +90,7 @@ class Link:
             )
             step = functools.partial(pieces.step, backend=None, device=device)
             kept = set(self.frontier if self.budget is not None else ())
-            progress: Any = track(self._ahead, "Encoding weights")
-            with contextlib.closing(progress):
+            with contextlib.closing(track(self._ahead, "Encoding weights")) as progress:
 
                 def visit(eqn: JaxprEqn, *operands: Any) -> Any:
                     next(progress)

@@ -15,8 +15,8 @@ from fhejax.compiler.linking.hosting import to_device
 from fhejax.compiler.linking.routes import Route
 
 _AHEAD = 3  # how many later steps may have their materials on the way
-# JAX's allocator splits a free block only if as much as is asked for, or this much, is left.
 _PATIENCE = 0.05  # seconds to wait for a copy to be freed; another thread's allocations can hide that
+# JAX's allocator splits a free block only if as much as is asked for, or this much, is left.
 _UNSPLIT = 128 << 20
 
 

@@ -85,7 +85,7 @@ class _ClearRun:
 
     def __init__(self, compilation: Compilation) -> None:
         self.compilation, self.eqns = compilation, nest(compilation.jaxpr.eqns)
-        self.loops = {x.lasts[0].params["loop"]: x for x in self.eqns if isinstance(x, Loop)}
+        self.loops = {x.number: x for x in self.eqns if isinstance(x, Loop)}
         self.materials = {name: np.asarray(x) for name, x in compilation.materials.items()}
         self.still = {n: {p: np.zeros(3) for p in loop.nexts} for n, loop in self.loops.items()}
         self.start = dict.fromkeys(self.loops, 0)
@@ -188,9 +188,8 @@ class _ClearRun:
 
         def visit(eqn: Any, *operands: Any) -> Any:
             if isinstance(eqn, Loop):
-                number = eqn.lasts[0].params["loop"]
-                found[number] = study(eqn, operands, *(x[number] for x in given))
-                return [found[number]["lasts"][last.params["place"]] for last in eqn.lasts]
+                found[eqn.number] = study(eqn, operands, *(x[eqn.number] for x in given))
+                return [found[eqn.number]["lasts"][last.params["place"]] for last in eqn.lasts]
             if eqn.primitive is argument_p:
                 return sample[eqn.params["index"]].astype(eqn.params["dtype"])
             return materials[eqn.params["name"]] if eqn.primitive is material_p else _step(eqn, *operands)
