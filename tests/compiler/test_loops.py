@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from scipy.optimize import brentq
 
 import fhejax as fhe
 from fhejax.compiler import check_mathematics, check_structure, from_text, to_text
@@ -195,12 +196,54 @@ def test_the_errors_of_fits_may_all_lean_one_way(function, samples):
     assert 0 < error_of(schedule, function, 0.3 * SIGNS) <= schedule.workspace["fit_error"]
 
 
-def test_a_small_loop_is_searched_for_where_it_is_unstable():
-    def bistable(x):
-        return lax.fori_loop(0, 12, lambda _, y: jnp.tanh(2 * y - 0.3), x)
+def bistable(x, turns=20):
+    return lax.fori_loop(0, turns, lambda _, y: jnp.tanh(2 * y - 0.3), x)
 
-    schedule = planned(bistable, E(64, range=UNIT))
-    assert 1e-4 < error_of(schedule, bistable, np.linspace(0.3, 0.33, 64)) <= schedule.workspace["fit_error"]
+
+BORDER = brentq(lambda y: np.tanh(2 * y - 0.3) - y, 0, 0.5, xtol=1e-15)  # between its two stable points
+
+
+def beside_a_slope(x):
+    return lax.fori_loop(0, 20, lambda _, c: (jnp.tanh(2 * c[0] - 0.3), c[1]), (x, 50 * x))
+
+
+@pytest.mark.parametrize(
+    "function, x",
+    [
+        (bistable, np.full(64, BORDER)),
+        (bistable, np.full(1, BORDER)),
+        (lambda x: bistable((x[0] - x[1]) / 2), np.array([BORDER, -BORDER])),
+        (beside_a_slope, np.full(1, BORDER)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:the estimated error")
+def test_a_loop_is_searched_for_where_it_is_unstable(function, x):
+    schedule = planned(function, E(x.shape, range=UNIT))
+    assert 0.01 < error_of(schedule, function, x) <= schedule.workspace["fit_error"]
+
+
+def test_an_unstable_loop_is_named_and_the_cures_work():
+    def long(x):  # from any float beside the border it settles, and its last slope is small
+        return bistable(x, 300)
+
+    named = r"The loop at test_loops.py:\d+.* is unstable"
+    with pytest.warns(RuntimeWarning, match=named):
+        planned(long, E(4, range=UNIT))
+    with pytest.warns(RuntimeWarning, match=named):  # in float32
+        fhe.jit(long, params=BOOT).compile(E(4, range=UNIT))
+    with pytest.raises(fhe.Error, match=named):
+        planned(long, E(4, range=UNIT), atol=1e-2)
+    x = np.linspace(0.5, 1, 4)
+    for spec, samples in (E(4, range=(0.5, 1)), ()), (E(4, range=UNIT), ((x,),)):
+        assert error_of(planned(long, spec, samples=samples, atol=1e-2), long, x) < 1e-2
+
+
+def test_a_step_in_a_loop_is_no_instability():
+    def function(x):
+        return lax.fori_loop(0, 12, lambda _, y: 0.5 * y * y + jnp.where(x > 0.3, 0.25, 0.0), x)
+
+    schedule = planned(function, E(4, range=UNIT))
+    assert blocks(schedule) and not loops.instability(schedule.jaxpr.eqns)
 
 
 @pytest.mark.parametrize(
@@ -222,7 +265,7 @@ def test_a_loop_that_magnifies_errors_cannot_meet_atol():
     def chaos(x):
         return lax.fori_loop(0, 300, lambda _, y: 3.9 * y * (1 - y), x)
 
-    with pytest.raises(fhe.Error, match="out of reach"):
+    with pytest.raises(fhe.Error, match=r"(?s)out of reach.*is unstable"):
         planned(chaos, E(8, range=(0.1, 0.9)), atol=1e-2)
 
 

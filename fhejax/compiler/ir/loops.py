@@ -20,8 +20,10 @@ from fhejax._jax import JaxprEqn, Var
 from fhejax.compiler.ir import slots
 from fhejax.compiler.ir.evaluate import Visit, read, run, variables
 from fhejax.compiler.ir.primitives import define
+from fhejax.compiler.ir.source import where
 
 LEVEL = 1  # of every carried ciphertext: the lowest from which values of any size can be bootstrapped
+_UNSTABLE = 16  # a gain of this many times the count is more than errors that add up
 
 # turn[loop, count](): how many times the block has run. It is clear.
 turn_p = define("loop_turn", lambda **_: ShapedArray((), np.dtype(np.int32)))
@@ -116,6 +118,14 @@ def carries_array(eqn: JaxprEqn) -> bool:
 def has_loops(eqns: Iterable[JaxprEqn]) -> bool:
     """Whether any block is repeated."""
     return any(eqn.primitive in LASTS for eqn in eqns)
+
+
+def instability(eqns: Iterable[JaxprEqn]) -> str:
+    """A line for a message about precision, on the first loop that makes errors grow. Empty if none does."""
+    for eqn in (eqn for eqn in eqns if eqn.primitive in LASTS):
+        if (gain := max(eqn.params["gains"] or [0])) > _UNSTABLE * eqn.params["count"]:
+            return f"  The loop at {where(eqn.source_info)} is unstable: it magnifies errors up to {gain:.2g} times.\n"
+    return ""
 
 
 def membership(eqns: Iterable[JaxprEqn]) -> dict[Var, int]:

@@ -92,10 +92,7 @@ def _roll(x: Any, *, shifts: tuple[int, ...]) -> Any:
 # roll[shifts](array): jnp.roll along every axis, which JAX spells as slices and a concatenation.
 roll_p = define("roll", lambda x, *, shifts: x, _roll)
 _runs_as(roll_p, _roll)
-ad.primitive_jvps[roll_p] = lambda xs, dxs, **params: (
-    roll_p.bind(*xs, **params),
-    roll_p.bind(*dxs, **params),
-)
+ad.primitive_jvps[roll_p] = lambda xs, dxs, **params: (roll_p.bind(*xs, **params), _roll(*dxs, **params))
 
 
 def _sparse_map(x: Any, rows: Any, columns: Any, weights: Any, *, shape: tuple[int, ...]) -> Any:

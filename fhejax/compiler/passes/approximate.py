@@ -21,7 +21,7 @@ from fhejax.compiler.checks import on_encrypted_arrays
 from fhejax.compiler.compilation import Compilation, Report
 from fhejax.compiler.ir.concrete import on_host
 from fhejax.compiler.ir.evaluate import at, read, variables
-from fhejax.compiler.ir.loops import has_loops
+from fhejax.compiler.ir.loops import has_loops, instability
 from fhejax.compiler.ir.rewrite import Rewriter, retrace
 from fhejax.compiler.passes.inline import tidy
 from fhejax.errors import Error, InputError, ParameterError, RangeError
@@ -96,6 +96,7 @@ def _coarsest(compilation: Compilation, idioms: Idioms, atol: float) -> Compilat
         raise failure
     raise ParameterError(
         f"atol={atol:g} is out of reach: the fits alone leave an error of {least:.2g}, and may take half of atol.\n"
+        f"{instability(compilation.jaxpr.eqns)}"
         f"  Ask for atol={2.2 * least:.2g}, raise any degree= that you have set, narrow the ranges, or pass samples as "
         "calibrate=."
     )

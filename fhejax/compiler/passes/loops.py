@@ -12,13 +12,14 @@ import numpy as np
 from jax import lax
 
 from fhejax._jax import JaxprEqn, Var
+from fhejax.compiler.analysis.scenes import Scene, spread, steepest
 from fhejax.compiler.analysis.simulate import Moment, require_clear_meaning
 from fhejax.compiler.approximation.rules import APPROXIMATED
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir.concrete import on_host
 from fhejax.compiler.ir.evaluate import rebind, run
 from fhejax.compiler.ir.loops import MARKERS, Loop, State, has_loops, last_p, nest
-from fhejax.compiler.ir.primitives import argument_p, material_p, roll_p
+from fhejax.compiler.ir.primitives import argument_p, material_p
 from fhejax.compiler.ir.rewrite import Rewriter, rewrite
 from fhejax.errors import UnsupportedError
 
@@ -39,12 +40,10 @@ def loops(compilation: Compilation) -> Compilation:
         return compilation
     require_clear_meaning(compilation)
     clear, samples = _ClearRun(compilation), compilation.options.samples
-    count = clear.affordable()
-    scenes = samples[:: -(-len(samples) // count)] if samples else _scenes(compilation, count)
     names = {eqn.primitive.name for eqn in compilation.jaxpr.eqns}  # a `while` cannot be run backwards
     fits = any(map(_may_be_fitted, compilation.jaxpr.eqns)) and "while" not in names
     try:
-        (gains, fit_gains), chosen = clear.gains(scenes, fits), clear.telling(samples)
+        (gains, fit_gains), chosen = clear.gains(clear.scenes(), fits), clear.telling(samples)
     except NotImplementedError as error:
         raise UnsupportedError(f"their errors cannot be followed: {error}") from error
     moments = clear.moments(samples, chosen)
@@ -66,20 +65,6 @@ def _may_be_fitted(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in (*APPROXIMATED, "fitted", "div", "pow") or eqn.params.get("y", 0) < 0
 
 
-def _scenes(compilation: Compilation, count: int) -> list[tuple[np.ndarray, ...]]:
-    """In place of samples: the ends of the ranges, their middle, and random points."""
-    if any(spec.range is None for spec in compilation.inputs):
-        return []
-    random = np.random.default_rng(0)
-
-    def point(spec: Any, share: float | None) -> np.ndarray:
-        low, high = spec.bounds()
-        return low + (high - low) * (random.uniform(size=spec.shape) if share is None else share)
-
-    shares = 0, 0.5, 1, *[None] * (count - 3)
-    return [tuple(point(spec, share) for spec in compilation.inputs) for share in shares]
-
-
 class _ClearRun:
     """The program under `jax.jit`, so that a turn takes microseconds."""
 
@@ -89,8 +74,8 @@ class _ClearRun:
         self.materials = {name: np.asarray(x) for name, x in compilation.materials.items()}
         self.still = {n: {p: np.zeros(3) for p in loop.nexts} for n, loop in self.loops.items()}
         self.start = dict.fromkeys(self.loops, 0)
-        self._observed, self._pulled = (
-            jax.jit(functools.partial(self._run, study)) for study in (_observe, _pull_back)
+        self._finished, self._observed, self._pulled = (
+            jax.jit(functools.partial(self._run, study)) for study in (_finish, _observe, _pull_back)
         )
 
     def __call__(self, sample: Sequence[np.ndarray], wanted: Sequence[dict[int, int]], nudges: Any) -> Any:
@@ -99,13 +84,22 @@ class _ClearRun:
         with on_host():
             return jax.tree.map(np.asarray, self._observed(self.materials, sample, turns, nudges))
 
-    def affordable(self) -> int:
-        """How many scenes to try: a small loop has few entries in each, and time for more."""
+    def scenes(self) -> Sequence[Scene]:
+        """The inputs on which to follow errors. A small loop has few entries in each, and time for more."""
         every = self.loops.values()
         run = sum(loop.count * _size(var for eqn in loop.block for var in eqn.outvars) for loop in every)
-        return int(np.clip(_WORK // (max(run, _CALL) * sum(len(loop.nexts) for loop in every)), *_SCENES))
+        count = int(np.clip(_WORK // (max(run, _CALL) * sum(len(loop.nexts) for loop in every)), *_SCENES))
+        if samples := self.compilation.options.samples:
+            return [Scene(sample) for sample in samples[:: -(-len(samples) // count)]]
+        points = spread(self.compilation.inputs, count)
+        return points + [x for n in self.loops for x in steepest(points, functools.partial(self._lasts, n))]
 
-    def gains(self, scenes: Sequence[Sequence[np.ndarray]], fits: bool) -> list[dict[Any, tuple[float, ...]]]:
+    def _lasts(self, number: int, values: Sequence[np.ndarray]) -> np.ndarray:
+        with on_host():
+            lasts = self._finished(self.materials, values)[number]["lasts"]
+        return np.concatenate([np.asarray(x, complex).ravel() for x in lasts.values()])
+
+    def gains(self, scenes: Sequence[Scene], fits: bool) -> list[dict[Any, tuple[float, ...]]]:
         """For each last value, its slopes in an error that every turn adds to each carry: for noise, and for fits.
 
         Noise is tried alike and at random. A fit's error follows the data, so it may have the worst signs throughout.
@@ -118,7 +112,7 @@ class _ClearRun:
                 slopes, entries[number] = self._slopes(scene, number)
                 noisy[number] = np.maximum(noisy[number], slopes)
             with on_host():
-                pulled = self._pulled(self.materials, scene, entries) if fits else {}
+                pulled = self._pulled(self.materials, scene.values, entries) if fits else {}
             worst |= {n: np.fmax(worst[n], np.asarray(found["gains"])) for n, found in pulled.items()}
         return [
             {
@@ -131,17 +125,19 @@ class _ClearRun:
             for x in (noisy, worst)
         ]
 
-    def _slopes(self, scene: Sequence[np.ndarray], number: int) -> tuple[np.ndarray, State]:
+    def _slopes(self, scene: Scene, number: int) -> tuple[np.ndarray, State]:
         """`[last, carry]` for one loop, and the entry of each last value that moves most."""
         places, patterns = (
             sorted(self.loops[number].nexts),
             np.array([(1, 0, 0), (1, 1, 0), (1, 1, 1)], float),
         )
         runs = [
-            self(scene, (), self.still | {number: self.still[number] | {place: pattern}})[number]
+            self(scene.values, (), self.still | {number: self.still[number] | {place: pattern}})[number]
             for place, pattern in itertools.product(places, patterns)
         ]
-        slopes = np.array([[found["slopes"][place] for found in runs] for place in places], float)
+        # Beside a jump a long loop settles again, so only the turns before that show what an error can do.
+        name = "steepest" if scene.jumps else "slopes"
+        slopes = np.array([[found[name][place] for found in runs] for place in places], float)
         entries = {
             place: runs[row.argmax()]["entries"][place] for place, row in zip(places, slopes, strict=True)
         }
@@ -200,13 +196,19 @@ class _ClearRun:
 
 
 def _step(eqn: JaxprEqn, *operands: Any) -> Any:
-    if eqn.primitive is roll_p:  # which JAX cannot run backwards
-        return jnp.roll(operands[0], eqn.params["shifts"], tuple(range(operands[0].ndim)))
     return operands[0] if eqn.primitive in MARKERS else rebind(eqn, *operands)
 
 
+def _finish(loop: Loop, operands: Sequence[Any]) -> dict[str, Any]:
+    turn = functools.partial(loop.turn, _step, operands)
+    return {"lasts": loop.repeat(turn, loop.typed(loop.start(operands)))}
+
+
 def _observe(loop: Loop, operands: Sequence[Any], wanted: Any, nudges: State) -> dict[str, Any]:
-    """The carries at the turns `wanted` and after the last; their slopes in the nudges; each array's extremes."""
+    """The carries at the turns `wanted` and after the last; their slopes in the nudges; each array's extremes.
+
+    "steepest" bounds each carry's slope over all turns.
+    """
 
     def block(index: Any, state: State) -> tuple[State, Any]:
         peaks = []
@@ -244,6 +246,7 @@ def _observe(loop: Loop, operands: Sequence[Any], wanted: Any, nudges: State) ->
         return {
             "lasts": after,
             "slopes": nudged(index, slopes),
+            "steepest": {p: jnp.fmax(seen["steepest"][p], jnp.abs(x).max() + 1) for p, x in slopes.items()},
             "carries": {p: seen["carries"][p].at[row(index)].set(x) for p, x in state.items()},
             "peaks": jnp.maximum(peaks, seen["peaks"]),
             "turns": jnp.where(peaks > seen["peaks"], index, seen["turns"]),
@@ -253,6 +256,7 @@ def _observe(loop: Loop, operands: Sequence[Any], wanted: Any, nudges: State) ->
     count = jax.eval_shape(block, np.int32(0), state)[1].size
     seen = {
         "lasts": state,
+        "steepest": {p: jnp.zeros((), jnp.abs(x).dtype) for p, x in state.items()},
         "slopes": nudged(-1, jax.tree.map(jnp.zeros_like, state)),
         "carries": {p: jnp.zeros((len(wanted) + 1, *x.shape), x.dtype) for p, x in state.items()},
         "peaks": jnp.full(count, -np.inf),

@@ -5,7 +5,7 @@ import warnings
 from fhejax.compiler.analysis import noise
 from fhejax.compiler.analysis.bounds import bounds, forget
 from fhejax.compiler.compilation import Compilation
-from fhejax.compiler.ir import slots
+from fhejax.compiler.ir import loops, slots
 from fhejax.compiler.passes.levels import require_parameters
 from fhejax.errors import InputError, ParameterError
 
@@ -22,19 +22,25 @@ def precision(compilation: Compilation) -> Compilation:
             "atol= needs a bound on every value, and covers no hand-written ckks code.\n"
             "  Give each argument a range=, or pass samples as calibrate=."
         )
+    unstable = loops.instability(compilation.jaxpr.eqns)
     if atol is not None and error is not None and error > atol:
         raise ParameterError(
             f"atol={atol:g} is out of reach with {params.name}: the estimated error is {error:.2g}.\n"
-            "  Leave out params= to have them chosen, narrow the ranges, or pass samples as calibrate=."
+            f"{unstable}  Leave out params= to have them chosen, narrow the ranges, or pass samples as calibrate=."
         )
     eqns = [eqn for eqn in compilation.jaxpr.eqns if eqn.primitive in slots.DIALECT]
     largest = max(
         (found.magnitude(e.outvars[0]) or 0 for e in eqns if e.primitive is slots.output_p), default=0
     )
     if atol is None and error is not None and error > largest > 0:
+        cure = (
+            "Take fewer turns, or keep the ranges or the calibrate= samples to where it is stable."
+            if unstable
+            else "Scale the values so that they stay near 1, or use a larger scale."
+        )
         warnings.warn(
-            f"the estimated error, {error:.2g}, exceeds the largest possible result, {largest:.2g}. Scale the "
-            "values so that they stay near 1, or use a larger scale.",
+            f"the estimated error, {error:.2g}, exceeds the largest possible result, {largest:.2g}.\n"
+            f"{unstable}  {cure}",
             RuntimeWarning,
             stacklevel=2,
         )
