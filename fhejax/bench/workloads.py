@@ -229,8 +229,9 @@ def bootstrap(params: Parameters) -> Workload:
     return Workload(None, client.decrypt, values, bound, (x,), None, planning)
 
 
-def training_step(params: Parameters, rows: int = 569) -> Workload:
+def training_step(params: Parameters) -> Workload:
     """A step of logistic regression on 32 columns, with its bootstrap. The weights arrive as a loop carries them."""
+    rows = 569  # as in the breast cancer data
     client, features, weights = _client(params), uniform(rows, 32), uniform(32, seed=1) / 2
     labels = (features @ uniform(32, seed=2) > 0).astype(float)
 

@@ -76,6 +76,8 @@ class Packed(Advised, Displayed, Pytree):
             "fhe.save, or compute on it with its operators or with jax.numpy under fhe.jit."
         )
 
+    # A `__jax_array__` could explain jnp.sum(x) as well, but JAX would then not leave `jax_array + x` to us.
+
     def __format__(self, style: str) -> str:
         return format(float(self), style) if style[-1:] in set("eEfFgGd%") else format(repr(self), style)
 

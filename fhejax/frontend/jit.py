@@ -18,13 +18,13 @@ from fhejax.ckks.parameters import Parameters, check_parameters
 from fhejax.ckks.pytree import Pytree
 from fhejax.ckks.security import limits
 from fhejax.compiler.compilation import Compilation, Options
+from fhejax.compiler.ir.evaluate import equations
 from fhejax.compiler.ir.primitives import to_ciphertext_p
 from fhejax.compiler.passes.levels import LevelTooHigh
 from fhejax.compiler.passes.select_kernels import Backend, choices
 from fhejax.compiler.pipeline import Pipeline, default_pipeline, remaining
 from fhejax.compiler.search import run_cheapest
 from fhejax.compiler.specs import Public
-from fhejax.compiler.text.arrays import equations
 from fhejax.errors import InputError, ParameterError
 from fhejax.frontend.advice import Advised
 from fhejax.frontend.calls import Call, Caller

@@ -7,10 +7,9 @@ from jax.extend import core
 
 from fhejax._jax import open_jaxpr
 from fhejax.compiler.compilation import Compilation
-from fhejax.compiler.ir.evaluate import variables
+from fhejax.compiler.ir.evaluate import equations, variables
 from fhejax.compiler.ir.primitives import argument_p, key_p, opaque_p
 from fhejax.compiler.ir.source import where
-from fhejax.compiler.text.arrays import equations
 from fhejax.compiler.text.statements import describe
 from fhejax.errors import InputError, UnsupportedError
 from fhejax.frontend.program import Program

@@ -137,14 +137,10 @@ class Carries:
             self._narrowed.add(v)
 
     def _runs(self, values: list[Any]) -> Any:
+        if not values:
+            return None
         runs = np.array([values] * 3)
-        return (
-            None
-            if not values
-            else runs
-            if runs.dtype.kind == "i"
-            else runs.astype(np.result_type(runs, float))
-        )
+        return runs if runs.dtype.kind == "i" else runs.astype(np.result_type(runs, float))
 
     def _note_error(self, name: Name, v: Tracked) -> None:
         error = self.tracker.error(v) if v.is_encrypted else 0.0

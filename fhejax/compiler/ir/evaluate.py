@@ -1,13 +1,13 @@
 """The one evaluator of jaxprs. Passes, analyses, simulation and linking differ only in how they visit."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import Literal
+from jax.extend.core import Literal, subjaxprs
 
 from fhejax._jax import Jaxpr, JaxprEqn, Var
 from fhejax.ring import registry
@@ -49,6 +49,13 @@ def read(values: dict[Var, Any], atom: Any) -> Any:
 def variables(atoms: Iterable[Any]) -> list[Var]:
     """The atoms that are not literals."""
     return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """All equations, those inside calls and loops too. A function's come once for each call."""
+    yield from jaxpr.eqns
+    for inner in subjaxprs(jaxpr):
+        yield from equations(inner)
 
 
 def callee(eqn: JaxprEqn) -> Any:

@@ -162,7 +162,8 @@ class Executable:
 
         results = link.compilation.jaxpr.outvars
         served = watched(visit) if residents is None else residents.serving(watched(visit))
-        loops.run_repeating(getattr(step, "eqns", link.eqns), served, values, results, staged)
+        eqns = step.eqns if isinstance(step, stepwise.Steps) else link.eqns
+        loops.run_repeating(eqns, served, values, results, staged)
         return [jnp.asarray(read(values, atom)) for atom in results]
 
     def _stepwise(self, operands: Sequence[Any], mapped: Mapped, device: Any) -> list[Any]:

@@ -6,7 +6,7 @@ A JAX version's other parameters, and the primitive itself, are read off a small
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,9 +14,9 @@ import jax.ad_checkpoint
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
 from fhejax._jax import JaxprEqn, eagerly, open_jaxpr, x64
+from fhejax.compiler.ir.evaluate import equations
 
 
 @dataclasses.dataclass(frozen=True)
@@ -315,13 +315,6 @@ _recent(
 )
 
 _BY_PRIMITIVE = {listed.primitive: listed for listed in LISTED.values()}
-
-
-def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
-    """All equations, those inside calls and loops too."""
-    yield from jaxpr.eqns
-    for inner in core.subjaxprs(jaxpr):
-        yield from equations(inner)
 
 
 @x64
