@@ -19,9 +19,8 @@ assert distribution.metadata["License-Expression"] == "Apache-2.0"
 assert "Apache License" in distribution.read_text("licenses/LICENSE")
 assert distribution.metadata["Summary"] and distribution.metadata["Description"]
 
-# Processor time, at its best of two, is steady on a busy machine.
+# A figure for the log. tests/test_import.py guards its cause, which no busy machine can upset.
 seconds = min(float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(2))
-assert seconds < 0.5, f"importing fhejax adds {seconds:.2f} s to JAX's own import"
 
 main_job = re.search(r"```python\n(.*?)```", pathlib.Path("README.md").read_text(), re.DOTALL)[1]
 assert "client.decrypt" in main_job

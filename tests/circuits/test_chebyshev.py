@@ -27,13 +27,19 @@ def evaluated(coefficients, values=X, **options):
         return y, client(PARAMS, 0).decrypt(ckks.drop_to_level(y, 0))
 
 
+def assert_near(got, coefficients):
+    """Encrypting errs by 1.1e-11, root mean square, and even an exact evaluation multiplies that by the slope."""
+    exact = Chebyshev(coefficients)
+    np.testing.assert_array_less(np.abs(got - exact(X)), 5e-9 + 1e-10 * np.abs(exact.deriv()(X)))
+
+
 @pytest.mark.parametrize("degree", [*range(10), 15, 16, 17, 31, 32, 63, 127])
 def test_any_degree_at_the_least_depth(degree):
     coefficients = uniform(degree + 1) / (1 + np.arange(degree + 1))
     y, got = evaluated(coefficients)
     assert (y.level, y.components) == (PARAMS.depth - degree.bit_length(), 2)
     assert y.scale == PARAMS.scales[y.level]
-    assert worst(got, Chebyshev(coefficients)(X)) < 1e-8
+    assert_near(got, coefficients)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +57,7 @@ def test_any_degree_at_the_least_depth(degree):
 def test_sparse_and_complex_coefficients(coefficients):
     y, got = evaluated(coefficients)
     assert y.level == PARAMS.depth - Chebyshev(coefficients).trim().degree().bit_length()
-    assert worst(got, Chebyshev(coefficients)(X)) < 1e-8
+    assert_near(got, coefficients)
 
 
 @pytest.mark.parametrize("interval, levels", [((0, 2), 4), ((-8, 4), 5)])

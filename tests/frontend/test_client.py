@@ -165,6 +165,10 @@ def test_a_running_sum_compiles_in_its_first_steps_alone(owner, monkeypatch):
     assert worst(owner.decrypt(total), wanted) < 1e-6 and total.level == TINY.depth - 1
 
 
+def test_a_jax_array_leaves_its_operators_to_the_encrypted_one(owner):
+    assert worst(owner.decrypt(jnp.ones(8) + owner.encrypt(X)), X + 1) < 1e-7
+
+
 def test_eager_operators_keep_the_precision_of_clear_operands(owner):
     x = owner.encrypt(X)
     results = [x + (2**24 + 1), pd.Series(X + 1000) + x, +x]
