@@ -48,11 +48,12 @@ def steepest(scenes: Sequence[Scene], outcome: Outcome) -> list[Scene]:
         return int(np.argmax([_size(result - results[i]) for result in results]))
 
     ends = furthest(-1), furthest(furthest(-1))
-    return [_on_segment(scenes[i], scenes[j], outcome) for i, j in sorted({(0, 1), (min(ends), max(ends))})]
+    segments = sorted({(0, 1), (min(ends), max(ends))})
+    return [found for i, j in segments if (found := _on_segment(scenes[i], scenes[j], outcome))]
 
 
-def _on_segment(start: Scene, end: Scene, outcome: Outcome) -> Scene:
-    """Keeps the half that bends more. A jump bends at every width, and a smooth slope soon stops hiding it."""
+def _on_segment(start: Scene, end: Scene, outcome: Outcome) -> Scene | None:
+    """Keeps the half that bends more, as a jump does at every width and a smooth slope does not. None if straight."""
     seen: dict[float, np.ndarray] = {}
 
     def point(share: float) -> list[np.ndarray]:
@@ -72,6 +73,8 @@ def _on_segment(start: Scene, end: Scene, outcome: Outcome) -> Scene:
         low = max(low, low + width, key=functools.partial(bend, width))
         if not bend(width, low) > _STRAIGHT * max(map(_size, seen.values())):
             break
+    if width == 0.5:
+        return None
     a, b = max(itertools.pairwise(sorted(seen)), key=lambda x: _size(seen[x[1]] - seen[x[0]]) / (x[1] - x[0]))
     return Scene(point((a + b) / 2), jumps=width <= _NARROWEST)
 
