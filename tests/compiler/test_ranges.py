@@ -155,12 +155,18 @@ ESTIMATED = {
 
 @pytest.mark.parametrize("name", ESTIMATED)
 def test_the_estimate_bounds_the_error_closely(name):
-    owner, x = client(TINY, 0), np.sign(uniform(8, 16))
+    """Over two secrets: "copies" shows the noise of one slot, where a single secret may be near zero."""
+    x = np.sign(uniform(8, 16))
     with jax.enable_x64(True):
         program = fhe.jit(ESTIMATED[name]).compile(E(16, range=UNIT, params=TINY, level=3))
         wanted = jax.vmap(ESTIMATED[name])(x)
-    result = program(owner.public_key.encrypt(x, range=UNIT, batch_dims=1), keys=all_keys(0))
-    error = worst(owner.decrypt(result), wanted)
+
+    def error_under(index):
+        owner = client(TINY, index)
+        result = program(owner.public_key.encrypt(x, range=UNIT, batch_dims=1), keys=all_keys(index))
+        return worst(owner.decrypt(result), wanted)
+
+    error = max(error_under(0), error_under(1))
     assert program.estimated_error / 2**7 < error < program.estimated_error
 
 
