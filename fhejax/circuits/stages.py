@@ -35,7 +35,7 @@ class HiddenKeys:
     params: Parameters
 
     @property
-    def rotations(self) -> tuple[int, ...]:
+    def rotations(self) -> Sequence[int]:
         """The steps that a rotation can be composed from."""
         return self.source.rotations
 

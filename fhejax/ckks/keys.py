@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol, Self, runtime_checkable
 
 from jax import Array
@@ -51,7 +51,7 @@ class KeySource(Protocol):
     """Where an operation gets its key: real keys, or the compiler's stand-ins that record the request."""
 
     @property
-    def rotations(self) -> tuple[int, ...]:
+    def rotations(self) -> Sequence[int]:
         """The steps that a rotation can be composed from."""
 
     def fetch(self, operation: str, name: KeyName, x: Ciphertext) -> Array:

@@ -18,9 +18,9 @@ class SymbolicKeys:
     owner: str | None = None
 
     @property
-    def rotations(self) -> tuple[int, ...]:
-        """Every step, so that none is composed."""
-        return tuple(range(1 << 16, 0, -1))
+    def rotations(self) -> range:
+        """Every step, so that none is composed. Python 3.11 reads this at each `isinstance(_, KeySource)`."""
+        return range(1 << 16, 0, -1)
 
     def fetch(self, operation: str, name: KeyName, x: Ciphertext) -> Array:
         """The stand-in for the key `name` at the level of x."""
