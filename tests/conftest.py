@@ -1,4 +1,5 @@
 import os
+import warnings
 
 import jax
 import pytest
@@ -15,6 +16,13 @@ def private_cache(tmp_path_factory):
     os.environ.setdefault(
         "FHEJAX_CACHE_DIR", str(base.parent if "PYTEST_XDIST_WORKER" in os.environ else base)
     )
+
+
+@pytest.fixture
+def standard_promotion():
+    with jax.numpy_dtype_promotion("standard"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the estimated error")
+        yield
 
 
 def pytest_collection_modifyitems(items):

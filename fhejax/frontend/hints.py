@@ -34,20 +34,24 @@ def assume_range(x: Any, low: Any, high: Any) -> Any:
 
 
 def approximate(
-    function: Callable[[Any], Any], *, range: Any = None, degree: int | None = None
+    function: Callable[[Any], Any], *, range: Any = None, degree: int | None = None, gap: float | None = None
 ) -> Callable[[Any], jax.Array]:
     """An elementwise `function`, which the compiler fits on this `range` and at this `degree`.
 
-    Either may be left to the compiler. `range` is a promise, as with `assume_range`. Both also hold for the
-    derivative that `jax.grad` takes.
+    Either may be left to the compiler. `range` is a promise, as with `assume_range`. In place of a degree, `gap` is
+    the least difference that the function's comparisons must see. All hold for the derivative that `jax.grad` takes.
     """
     if not callable(function):
         raise InputError(f"approximate takes a function, such as jnp.tanh, not {type(function).__name__}.")
     if degree is not None and not (isinstance(degree, numbers.Integral) and 1 <= int(degree) <= MAX_DEGREE):
         raise InputError(f"degree is a whole number from 1 to {MAX_DEGREE}, not {degree!r}.")
+    if gap is not None and not (isinstance(gap, numbers.Real) and 0 < float(gap) < np.inf):
+        raise InputError(f"gap is a number above zero, such as 1 for whole numbers, not {gap!r}.")
+    if gap is not None and degree is not None:
+        raise InputError("a comparison's gap sets its degree. Give gap= or degree=, and not both.")
     if range is not None and not (isinstance(range, tuple | list | np.ndarray) and len(range) == 2):
         raise InputError(f"a range is (low, high), not {range!r}.")
-    mark = functools.partial(hints.fitted_p.bind, degree=degree and int(degree))
+    mark = functools.partial(hints.fitted_p.bind, degree=degree and int(degree), gap=gap and float(gap))
 
     @functools.wraps(function, updated=())
     def fitted(x: Any) -> jax.Array:

@@ -20,11 +20,9 @@ from fhejax.frontend.jit import jit
 from fhejax.frontend.tracing import current_trace
 
 
-@jit(static_argnums=(0, 1))
-def _operate(name: str, scalars: tuple[Any, ...], *arrays: Any) -> Any:
-    rest = iter(arrays)
-    function = jnp.dot if name == "dot" else getattr(operator, name)
-    return function(*(next(rest) if x is None else x for x in scalars))
+@jit(static_argnums=0)
+def _operate(name: str, *arrays: Any) -> Any:
+    return (jnp.dot if name == "dot" else getattr(operator, name))(*arrays)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +69,7 @@ def call_method(x: EncryptedArray, name: str, args: tuple[Any, ...], kwargs: dic
     """The array method `name`, with clear arguments that are fixed."""
     if name == "__getitem__":  # JAX takes arrays as indices, and no lists
         index = args[0] if isinstance(args[0], tuple) else args
-        args = (tuple(np.array(i) if isinstance(i, list) else i for i in index),)
+        args = (tuple(np.array(i) if isinstance(i, list | range) else i for i in index),)
     call = (
         operator.attrgetter(name)
         if name in ("real", "imag")
@@ -94,21 +92,19 @@ def apply(name: str, *operands: Any) -> Any:
         exponents = as_numbers(operands[1])
         if np.any(exponents != np.abs(np.round(exponents))):
             raise no_polynomial("a negative or fractional power")
+        return call_method(operands[0], "__pow__", (exponents,), {})
     if name == "mul" and (product := _times_whole(*operands)) is not None:
         return product
-    fixed = [name == "pow" and isinstance(x, numbers.Real) for x in operands]
     if name == "truediv" and not is_traced(operands[1]):
         if not (divisor := as_numbers(operands[1])).all():
             raise InputError("the divisor holds a zero, and only finite numbers can be encoded.")
         return apply("mul", operands[0], 1 / divisor)
     arrays = [
         _unranged(x) if isinstance(x, EncryptedArray) else x if is_traced(x) else as_numbers(x)
-        for x, is_fixed in zip(operands, fixed, strict=True)
-        if not is_fixed
+        for x in operands
     ]
-    scalars = tuple(float(x) if is_fixed else None for x, is_fixed in zip(operands, fixed, strict=True))
     with _explaining(operands):
-        return _operate(name, scalars, *arrays)
+        return _operate(name, *arrays)
 
 
 def _times_whole(a: Any, b: Any) -> EncryptedArray | None:

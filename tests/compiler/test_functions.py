@@ -1,7 +1,6 @@
 """Functions that are no polynomials: their values, depths, ranges and errors, in simulation."""
 
 import re
-import warnings
 
 import flax.linen as nn
 import jax
@@ -15,44 +14,12 @@ from fhejax import compiler
 from fhejax.compiler.analysis.bounds import bounds
 from fhejax.compiler.analysis.simulate import run_clear
 from fhejax.errors import InputError, ParameterError, RangeError
+from tests.compiler.fitting import compiled, error_of, fits
 from tests.support import TINY, UNIT, levels_used, run_encrypted, sample, uniform, worst
 
-LONG = fhe.Parameters(slots=64, scale_bits=40, depth=40, insecure=True)
-SCHEDULE = compiler.default_pipeline().until("precision")
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 MASK = np.array([True, False, True])
 slow = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def standard_promotion():
-    with jax.numpy_dtype_promotion("standard"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "the estimated error")
-        yield
-
-
-def compiled(function, *specs, calibrate=None, **options):
-    specs = [fhe.Encrypted(spec[0], range=spec[1]) if isinstance(spec, tuple) else spec for spec in specs]
-    return fhe.jit(function, params=LONG, pipeline=SCHEDULE, **options).compile(*specs, calibrate=calibrate)
-
-
-def error_of(program, function, *values):
-    """The error against the function in float64, which has to be within the estimate and the bounds."""
-    with jax.enable_x64(True):
-        wanted = np.asarray(jax.jit(function)(*values), float)
-        found = bounds(program.compilation)
-
-        def watch(eqn, value):
-            assert np.abs(value).max() <= found.magnitude(eqn.outvars[0]) * (1 + 1e-6) + 1e-9
-
-        run_clear(program.compilation, values, watch)
-    error = worst(program.simulate(*values), wanted)
-    assert error <= program.estimated_error + 2e-7 * np.abs(wanted).max()  # constants are traced in float32
-    return error
-
-
-def fits(program):
-    (report,) = (report for report in program.reports if report.name == "approximate")
-    return report.decisions[:-1]
 
 
 def gradient(function):
@@ -141,6 +108,39 @@ def test_functions_of_rows(name):
 def test_gradients(name):
     function = gradient(ROWS[name][0])
     assert error_of(compiled(function, ((2, 3), (-5, 5))), function, 5 * uniform(2, 3)) <= 1e-4
+
+
+@pytest.mark.parametrize("activation", [jax.nn.relu, pytest.param(jax.nn.gelu, marks=slow)])
+def test_fits_before_a_layer_norm_keep_its_variance_above_zero(activation):
+    def function(x):
+        return nn.LayerNorm(epsilon=1e-3, use_bias=False, use_scale=False).apply({}, activation(x))
+
+    program = compiled(function, ((14, 4), (-3, 3)))
+    rows = np.vstack([np.linspace(-3, 3, 13)[:, None] * np.ones(4), [-1.7, -0.87, -1.66, -1.31]])
+    assert error_of(program, function, rows) <= 0.1
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: jax.nn.relu(x - 0.9), lambda x: jnp.maximum(x @ x, 1.0) + x], ids=["relu", "floor"]
+)
+def test_a_kink_that_the_samples_never_reach(function):
+    samples = uniform(8, 3) / 5
+    program = compiled(function, (3, UNIT), calibrate=[(x,) for x in samples])
+    assert error_of(program, function, samples[0]) <= 1e-7
+    with pytest.raises(RangeError, match="in an argument is outside its calibrated range"):
+        program.simulate(np.ones(3))
+
+
+def test_a_maximum_of_copies():
+    def function(x):
+        return jnp.broadcast_to(x[0], (3, 3)).max(0)
+
+    assert error_of(compiled(function, ((3, 3), UNIT)), function, uniform(3, 3)) <= 0.005
+
+
+def test_a_result_that_is_all_clear_meets_any_atol():
+    program = fhe.jit(jax.grad(lambda x: 2 * x.sum()), atol=1e-9).compile(fhe.Encrypted(3, range=UNIT))
+    assert program.estimated_error == 0 and worst(program.simulate(np.zeros(3)), np.full(3, 2)) == 0
 
 
 def test_narrow_logits_need_no_maximum():
@@ -325,6 +325,9 @@ def test_hints_are_plain_functions_too():
         (lambda x: fhe.assume_range(x, 5, 6), "cannot hold"),
         (lambda x: fhe.assume_range({"x": x}, 0, 1), "one array"),
         (lambda x: fhe.approximate(jnp.tanh, degree=0)(x), "degree is a whole number"),
+        (lambda x: fhe.approximate(jnp.sign, gap=0)(x), "gap is a number above zero"),
+        (lambda x: fhe.approximate(jnp.sign, gap=0.1, degree=3)(x), "not both"),
+        (lambda x: fhe.approximate(jnp.sign, gap=1e-9)(x), "cannot tell apart"),
         (lambda x: fhe.approximate(jnp.sum)(x), "elementwise"),
         (lambda x: fhe.approximate(jnp.cumsum, degree=3)(x), "mixes entries"),
     ],

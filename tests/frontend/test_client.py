@@ -139,6 +139,14 @@ def test_eager_operators(owner):
         x * x
 
 
+def test_eager_powers_and_indices_may_be_arrays(owner):
+    def uses(x):
+        return [x ** (np.arange(8) % 3), x ** jnp.array(2), x[range(2)]]
+
+    with fhe.keys(all_keys(0)):
+        assert worst(owner.decrypt(uses(owner.encrypt(X))), [X ** (np.arange(8) % 3), X**2, X[:2]]) < 2e-7
+
+
 def test_eager_methods_with_keys_for_any_program(owner):
     clear = X.reshape(2, 4)
     x = owner.encrypt(clear)

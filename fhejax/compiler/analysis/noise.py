@@ -23,6 +23,7 @@ from fhejax.compiler.ir import hints, loops, slots
 from fhejax.compiler.ir.concrete import compute
 from fhejax.compiler.ir.evaluate import evaluate, variables
 from fhejax.compiler.ir.state import states
+from fhejax.compiler.specs import Public
 from fhejax.ring.sampling import SIGMA
 
 # A rounding error times the secret is, in a slot, a product of two Gaussians. It passes 12 times its root mean
@@ -66,7 +67,7 @@ def estimate(compilation: Compilation, params: Parameters) -> float | None:
             evaluate(compilation.jaxpr, walk.visit)
     except _Unbounded:
         return None
-    return max(walk.errors, default=None)
+    return max(walk.errors, default=0.0 if all(isinstance(x, Public) for x in compilation.outputs) else None)
 
 
 def estimate_steps(compilation: Compilation, params: Parameters) -> dict[Var, float]:

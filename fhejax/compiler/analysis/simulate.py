@@ -132,8 +132,9 @@ def simulate(compilation: Compilation, arguments: Sequence[np.ndarray]) -> list[
                 "one: x * jnp.where(w > 0, jnp.sqrt(w), 0)."
             )
         if largest > limit:
+            place = "in an argument" if eqn.primitive is slots.input_p else f"at {where(eqn.source_info)}"
             raise RangeError(
-                f"a value of {largest:.3g} at {where(eqn.source_info)} is outside its calibrated range, which "
+                f"a value of {largest:.3g} {place} is outside its calibrated range, which "
                 f"ends at {limit:.3g}.\n  Calibrate on samples like this one, or raise margin=."
             )
         if eqn.primitive is slots.bootstrap_p and largest > eqn.params["bound"] * 1.001:

@@ -15,13 +15,14 @@ from fhejax.compiler.approximation.chains import RELU, STEPS, Node, X
 from fhejax.compiler.approximation.curves import Curve
 from fhejax.compiler.approximation.intervals import Interval, interval
 from fhejax.compiler.approximation.minimax import MAX_DEGREE, Fit, Survey, fit_at, fit_within, survey
+from fhejax.compiler.approximation.outliers import fitted_apart
 from fhejax.compiler.approximation.tracking import EXACT, FITTED, SHAKEN, Tracked, Tracker, capped, constant
 from fhejax.compiler.ir import hints
 from fhejax.compiler.ir.source import where
 from fhejax.errors import RangeError
 
 SMOOTH_SHARE, KINK_SHARE = 2.0**-20, 1.2 * 2.0**-10  # of a function's range; the second gives relu 7 levels
-GAP_SHARE = 2.0**-8  # of the largest argument of a step
+GAP_SHARE, _FINEST_GAP = 2.0**-8, 2.0**-20  # of the largest argument of a step
 # Above these degrees, a composite or an iteration takes fewer products.
 _CHEAP, _CHEAP_RECIPROCAL = 255, 63
 _RECIPROCAL, _INVERSE_ROOT = (chains.multiply((X, exponent)) for exponent in (-1, -0.5))
@@ -30,6 +31,7 @@ _POWERS = {-1.0: "division", 0.5: "sqrt", -0.5: "rsqrt"}
 _DECLARE = (
     "State the range of its argument with fhe.assume_range(x, low, high), or pass samples as calibrate="
 )
+REFILL = "Fill masked entries with a number just beyond the others' range, or leave them out, as in x[mask]"
 
 
 class OutOfReach(RangeError):
@@ -39,12 +41,13 @@ class OutOfReach(RangeError):
 class Fitter:
     """Makes the fits of one run of the pass. Each aims at `share` of its function's range, if that is given.
 
-    While `absolute` is set, they aim at that error instead.
+    While `absolute` is set, they aim at that error instead. `blurs` tells whether they have widened a step's gap.
     """
 
     def __init__(self, tracker: Tracker, share: float | None) -> None:
         self.tracker, self.share, self.margin = tracker, share, tracker.options.margin
         self.absolute: float | None = None
+        self.blurs = False
         self.notes: collections.Counter[str] = collections.Counter()
         self.curves: dict[str, Curve] = {}
         self._done: dict[Tracked, dict[Node, Tracked]] = collections.defaultdict(dict)
@@ -60,9 +63,16 @@ class Fitter:
             return constant(node(np.zeros(base.shape) if base.known is None else base.known.astype(float)))
         done = self._done[base]
         if node not in done:
-            whole = None if node.is_polynomial else self._mirrored(base, node) or self._whole(base, node)
+            whole = None if node.is_polynomial else self._fitted(base, node)
             done[node] = whole or self._in_pieces(base, node)
         return done[node]
+
+    def _fitted(self, base: Tracked, node: Node) -> Tracked | None:
+        return (
+            self._mirrored(base, node)
+            or fitted_apart(self.tracker, base, node, self.realise)
+            or self._whole(base, node)
+        )
 
     def _mirrored(self, base: Tracked, node: Node) -> Tracked | None:
         """From an earlier fit, where this is a constant plus or minus that one, as 1 - p is."""
@@ -75,12 +85,18 @@ class Fitter:
     def _whole(self, base: Tracked, node: Node) -> Tracked | None:
         """By one method. None if the chain has to be taken apart; an error if it cannot be."""
         span, is_last = interval(base, self.margin, node.is_singular), _is_single_step(node)
+        if not span.is_bounded and base.ball is not None and not np.isfinite(base.ball.centre).all():
+            raise _refusal(node, "meets an infinity or a NaN, such as a mask of -inf", REFILL)
         if not span.is_bounded:
             raise _refusal(
                 node,
                 "needs the range of its argument, and none is known",
                 "Give every argument a range=. " + _DECLARE,
             )
+        coarse = self.share is None or any(step.op in STEPS for step in node.steps)
+        if base.swamped and coarse and not base.gap and GAP_SHARE * max(map(abs, span.hull)) > base.swamped:
+            cause = f"would span {span}, and so not see encrypted values that are at most {base.swamped:.2g}"
+            raise _refusal(node, cause, REFILL)
         if base.degree is None and node.op in STEPS and is_last:
             return self._step(base, node, span)
         if base.degree is None and any(step.op == "zero" for step in node.steps):
@@ -180,7 +196,13 @@ class Fitter:
             return constant(node(np.where(low > 0, 1.0, -1.0)))
         reach, error = max(map(abs, span.hull)), self.tracker.error(base)
         moved = 2 * reach if error is None else float(np.max(error))
-        gap = node.param or max(GAP_SHARE * reach, 4 * moved * (node.op == "zero"))
+        gap = node.param or min(GAP_SHARE * reach, base.gap or math.inf)
+        if gap < _FINEST_GAP * reach:
+            cure = f"{_DECLARE}. A gap is at least 2^-20 of the largest difference"
+            raise _refusal(node, f"cannot tell apart values that differ by {gap:.2g}, in {span}", cure)
+        self.blurs |= 4 * moved > gap
+        if node.op == "zero" and not node.param:
+            gap = max(gap, 4 * moved)
         tolerance = min(self.share or KINK_SHARE, 0.125)
         if node.op == "sign":
             method = methods.step(reach, 0.0, gap / 4, (-1.0, 1.0), tolerance)
@@ -229,7 +251,7 @@ class Fitter:
             self.notes[note] += 1
             self.curves.setdefault(note, Curve(node, method.run, span.ends))
         x = method.run(base.wide().x if base.unmarked is None else base.unmarked)
-        return Tracked(x, ball, error, runs, None, True, own_error=own)
+        return Tracked(x, ball, error, runs, None, True, own_error=own, gap=None if promise else base.gap)
 
     def _in_pieces(self, base: Tracked, node: Node) -> Tracked:
         """The chain's last step, on its parts."""

@@ -1,11 +1,12 @@
 """Patterns of several equations that tell more than interval arithmetic sees, found before anything is fitted."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
-from jax.extend.core import Literal
+from jax import lax
+from jax.extend.core import Literal, Primitive
 
 from fhejax._jax import JaxprEqn, Var
 from fhejax.compiler.approximation.graph import RELABELS, Graph, is_invariant, relabels
@@ -29,18 +30,22 @@ class Softmax:
 
     logits: Logits
     exponentials: dict[Var, tuple[Logits, Var]]  # each exp(x - shift): its x, and its shift
+    evens_out: bool = False  # whether a row that is all masked counts as one of equal logits
 
 
 class Idioms(Graph):
     """What one program holds.
 
     `limits` has proven ranges, `guards` the maxima that change nothing, and `truths` the known comparisons.
+    `squares` are those inside variances, and `ties` maps comparisons to the equalities that they amount to.
     `sums` maps each softmax denominator to its maximum, and `shares` holds their quotients.
     """
 
     def __init__(self, compilation: Compilation) -> None:
         super().__init__(compilation)
         self.truths: dict[Var, bool] = {}
+        self.ties: dict[Var, Primitive] = {}
+        self.squares: set[Var] = set()
         self.guards: set[Var] = set()
         self.limits: dict[Var, tuple[float, float]] = {}
         self.softmaxes: dict[Var, Softmax] = {}
@@ -50,13 +55,16 @@ class Idioms(Graph):
     def search(self) -> None:
         """Look for variances, counts of ties and softmaxes."""
         for eqn in self.eqns:
-            if eqn.primitive.name == "sub" and self._is_variance(eqn):
+            if eqn.primitive.name == "sub" and (squares := self._variance_squares(eqn)) is not None:
+                self.squares.add(squares)
                 self.limits[eqn.outvars[0]] = 0.0, np.inf
                 self._drop_guard(eqn.outvars[0])
             elif eqn.primitive.name == "reduce_sum" and self._counts_ties(eqn):
                 self.limits[eqn.outvars[0]] = 1.0, eqn.invars[0].aval.size / max(eqn.outvars[0].aval.size, 1)
             elif eqn.primitive.name == "reduce_max" and eqn.invars[0].aval.size:
                 self._match_softmax(eqn)
+            elif eqn.primitive.name in ("lt", "le", "gt", "ge"):
+                self._match_tie(eqn)
 
     def _drop_guard(self, variance: Var) -> None:
         """max(0, variance) only undoes rounding. Its gradient asks whether the variance is above zero, or at it.
@@ -96,17 +104,14 @@ class Idioms(Graph):
             else None
         )
 
-    def _is_variance(self, eqn: JaxprEqn) -> bool:
-        """mean(x ** 2) - mean(x) ** 2, as in Flax's LayerNorm."""
+    def _variance_squares(self, eqn: JaxprEqn) -> Var | None:
+        """The x ** 2 of mean(x ** 2) - mean(x) ** 2, as in Flax's LayerNorm."""
         squares, plain = self._mean(eqn.invars[0]), self._mean(self._squared(eqn.invars[1]))
         if squares is None or plain is None or eqn.invars[0].aval.shape != eqn.invars[1].aval.shape:
-            return False
-        same_axes = squares.params["axes"] == plain.params["axes"]
-        return (
-            same_axes
-            and self._squared(squares.invars[0]) is plain.invars[0]
-            and plain.invars[0].aval.dtype.kind != "c"
-        )
+            return None
+        x, squared = plain.invars[0], squares.invars[0]
+        same = squares.params["axes"] == plain.params["axes"] and self._squared(squared) is x
+        return squared if same and x.aval.dtype.kind != "c" else None
 
     def _is_aligned(self, atom: Any, reduction: JaxprEqn) -> bool:
         """Whether `atom`, a relabelled result of the reduction, has each entry where that was reduced from."""
@@ -117,16 +122,34 @@ class Idioms(Graph):
     def _counts_ties(self, eqn: JaxprEqn) -> bool:
         """sum(x == max(x)), which the gradient of a maximum divides by."""
         equal = self.made(eqn.invars[0], "eq")
-        top = equal and self.made(equal.invars[1], "reduce_max", "reduce_min")
-        if equal is None or top is None or top.invars[0] is not equal.invars[0]:
+        if equal is None or (top := self._extremum_of(*equal.invars)) is None:
             return False
-        same = (
+        return (
             top.params["axes"] == eqn.params["axes"] and top.invars[0].aval.shape == eqn.invars[0].aval.shape
         )
-        return same and self._is_aligned(equal.invars[1], top)
+
+    def _extremum_of(self, x: Any, atom: Any) -> JaxprEqn | None:
+        """The reduction, if `atom` is the maximum or minimum of x and lines up with it."""
+        top = self.made(atom, "reduce_max", "reduce_min")
+        return top if top is not None and top.invars[0] is x and self._is_aligned(atom, top) else None
+
+    def _match_tie(self, eqn: JaxprEqn) -> None:
+        """x >= max(x) and its kin turn on a tie, which a fitted maximum blurs. An equality allows for that."""
+        name, var = eqn.primitive.name, eqn.outvars[0]
+        for (x, other), above in ((eqn.invars, name[0] == "g"), (eqn.invars[::-1], name[0] == "l")):
+            if (top := self._extremum_of(x, other)) is not None:
+                beyond, strict = above == (top.primitive.name == "reduce_max"), name[1] == "t"
+                if beyond == strict:
+                    self.truths[var] = not strict
+                else:
+                    self.ties[var] = lax.ne_p if strict else lax.eq_p
 
     def _logits(self, var: Var) -> Logits:
         eqn = self.makers[var]
+        if eqn.primitive is lax.convert_element_type_p and relabels(eqn) and var.aval.dtype.kind == "f":
+            wider = eqn.invars[0]
+            if wider.aval.dtype.kind == "f" and wider in self.makers and (found := self._logits(wider)).mask:
+                return found
         if eqn.primitive.name in ("select_n", "add") and len(eqn.invars) == 2 + (eqn.primitive.name != "add"):
             for position in (-1, -2):
                 known, other = self.constant(eqn.invars[position]), eqn.invars[-3 - position]
@@ -166,7 +189,7 @@ class Idioms(Graph):
                     }
         if not exponentials or not is_invariant(self, top, copies):
             return
-        self.softmaxes[top] = Softmax(logits, exponentials)
+        self.softmaxes[top] = Softmax(logits, exponentials, self._evens_out(logits, copies, exponentials))
         for var in exponentials:
             masked = [
                 e.outvars[0] for e in self.following(var, "select_n") if self._masks_again(e, var, logits)
@@ -177,6 +200,18 @@ class Idioms(Graph):
                     spread = (x for x in self._copies(total.outvars[0]) if self._is_aligned(x, eqn))
                     quotients = (e for x in spread for e in self.following(x, "div"))
                     self.shares.update(e.outvars[0] for e in quotients if e.invars[0] is var)
+
+    def _evens_out(self, logits: Logits, shifts: set[Var], exponentials: Collection[Var]) -> bool:
+        """Whether one finite number fills the masked entries, and cancels: the maximum reaches nothing but the exp."""
+        if logits.mask is None or logits.mask.primitive.name != "select_n":
+            return False
+        filling = np.unique(np.asarray(self.constant(logits.mask.invars[logits.position])))
+        differences = {self.makers[var].invars[0] for var in exponentials}
+        inside = {*shifts, *differences, *exponentials}
+        readers = (self.eqns[i] for var in (*shifts, *differences) for i in self.users.get(var, ()))
+        only = all(e.primitive.name == "is_finite" or inside.issuperset(e.outvars) for e in readers)
+        again = any(True for var in exponentials for _ in self.following(var, "select_n"))
+        return len(filling) == 1 and bool(np.isfinite(filling[0])) and only and not again
 
     def _masks_again(self, eqn: JaxprEqn, var: Var, logits: Logits) -> bool:
         """Whether it sets to zero the very entries that the logits' mask has removed."""

@@ -16,8 +16,9 @@ from fhejax._jax import JaxprEqn
 from fhejax.compiler.approximation import chains, methods
 from fhejax.compiler.approximation.chains import SMOOTH, Node, X
 from fhejax.compiler.approximation.fitter import Fitter
+from fhejax.compiler.approximation.outliers import without_infinities
 from fhejax.compiler.approximation.reductions import EXPANSIONS, LOGIC
-from fhejax.compiler.approximation.tracking import Tracked, capped, constant, replay
+from fhejax.compiler.approximation.tracking import HUGE, Tracked, capped, constant, marked_if_swamped, replay
 from fhejax.compiler.approximation.views import ONE, Value, View, beside, emitted, shared
 from fhejax.compiler.ir import hints
 from fhejax.compiler.ir.evaluate import rebind
@@ -37,6 +38,7 @@ _UNARY: dict[str, Callable[[Node], Node]] = {
 }
 APPROXIMATED = (*_UNARY, "max", "min", *COMPARISONS, "is_finite", *(n for n in EXPANSIONS if n not in RULES))
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
+_COUNTING = ("dot_general", "conv_general_dilated", "reduce_sum", "cumsum", "reduce_window_sum")
 
 
 def _is_whole(var: Any) -> bool:
@@ -49,6 +51,18 @@ def _is_complex(eqn: JaxprEqn) -> bool:
 
 def _known(value: Any, shape: tuple[int, ...]) -> Value:
     return Value.of(constant(np.broadcast_to(value, shape)))
+
+
+def _spacing(v: Value) -> float | None:
+    """The least distance among known whole numbers, such as `one_hot` has. A comparison has to tell them apart."""
+    if v.known is None or v.number is not None or not v.known.size:
+        return None
+    distinct = np.unique(v.known.astype(float))
+    return (
+        float(np.diff(distinct).min())
+        if np.all(np.isfinite(distinct) & (distinct == distinct.round()))
+        else None
+    )
 
 
 class Rules:
@@ -84,16 +98,30 @@ class Rules:
             return [Value.of(v) for v in self.tracker.step(eqn, *map(self.emit, operands))]
         try:
             result = self._rewritten(eqn, *operands)
-            return [result] if result else self._kept(eqn, operands)
+            results = [result] if result else self._kept(eqn, operands)
+            for var, v in zip(eqn.outvars, results, strict=True):
+                self._require_unwrapped(var.aval.dtype, v)
+            return results
         except Refusal as refusal:
             raise UnsupportedError(
                 refusals.message(eqn.primitive.name, str(refusal), where(eqn.source_info))
             ) from None
 
+    def _require_unwrapped(self, dtype: Any, v: Value) -> None:
+        """A short or unsigned integer wraps round, and the float that stands for it would not."""
+        if v.is_encrypted and dtype in (np.int8, np.int16, np.uint8, np.uint16, np.uint32):
+            x, limits = self.emit(v), np.iinfo(dtype)
+            slack = 0.5 + (0 if x.error is None else x.error)
+            if np.any((x.ends[0] < limits.min - slack) | (x.ends[1] > limits.max + slack)):
+                raise Refusal(f"its result may wrap round in {dtype}. Convert with astype(float) first")
+
     def _rewritten(self, eqn: JaxprEqn, *operands: Value) -> Value | None:
         name, x = eqn.primitive.name, operands[0]
         if name in IDENTITIES:
             return x
+        if name in ("reduce_max", "reduce_min", "argmax", "argmin"):
+            sign = 1.0 if name.endswith("max") else -1.0
+            operands = (Value.of(without_infinities(self.tracker, self.emit(x), eqn.params["axes"], sign)),)
         if name in EXPANSIONS:
             if name in LOGIC and eqn.outvars[0].aval.dtype != bool:
                 raise Refusal("it works on the bits of an integer. Use it on booleans")
@@ -134,7 +162,11 @@ class Rules:
         tracked = [v.wide() if i in data else v for i, v in enumerate(tracked)]
         changes = {"preferred_element_type": None} if "preferred_element_type" in eqn.params else {}
         function = functools.partial(rebind, eqn, **changes)
-        return [Value.of(self.tracker.call(function, *tracked, widen=False))]
+        result = self.tracker.call(function, *tracked, widen=False)
+        if name in _COUNTING and eqn.outvars[0].aval.dtype == bool:  # a sum of booleans is their "or"
+            any_true = chains.apply("positive", X, param=1.0)
+            return [self._waiting(eqn, View(result, result.shape, {None: X}), any_true)]
+        return [Value.of(result)]
 
     def _pure(self, *values: Value) -> list[View]:
         """As functions of one base. All but one must be numbers, if they are not that already."""
@@ -302,6 +334,9 @@ class Rules:
         if a is b or not np.isfinite(numbers).all():  # an encrypted value is finite
             return _known(getattr(operator, name)(*numbers), shape)
         view = self._difference(*((b, a) if name in ("lt", "ge") else (a, b)))
+        if spacing := _spacing(a) or _spacing(b):
+            base = view.base.replace(gap=min(spacing, view.base.gap or math.inf))
+            view = View(base, view.shape, view.terms)
         least = 1.0 if _is_whole(eqn.invars[0]) else None
         node = chains.apply("zero" if name in ("eq", "ne") else "positive", view.node or X, param=least)
         return self._waiting(eqn, view, chains.subtract(ONE, node) if name in ("le", "ge", "ne") else node)
@@ -319,7 +354,10 @@ class Rules:
             raise Refusal(
                 "an encrypted condition picks by multiplying, so both choices must be finite numbers"
             )
-        return self.call(lambda which, a, b: a * (1 - which) + b * which, which, *cases)
+        result = self.call(lambda which, a, b: a * (1 - which) + b * which, which, *cases)
+        if all(v.is_encrypted or np.abs(self.emit(v).ends).max(initial=0) < HUGE for v in cases):
+            return result
+        return Value.of(marked_if_swamped(self.emit(result), list(map(self.emit, cases)), True))
 
     def _on_within(self, eqn: JaxprEqn, x: Value, low: Value, high: Value) -> Value:
         if low.known is None or high.known is None:
@@ -339,10 +377,14 @@ class Rules:
 
     def _on_fitted(self, eqn: JaxprEqn, x: Value) -> Value:
         if not eqn.params["end"]:
-            return Value.of(self.emit(x).replace(degree=eqn.params["degree"], between=None))
+            v = self.emit(x)
+            return Value.of(
+                v.replace(degree=eqn.params["degree"], gap=eqn.params["gap"] or v.gap, between=None)
+            )
         if eqn.params["degree"] and all(view.base.degree != eqn.params["degree"] for view in x.views()):
             raise InputError(
                 f"fhe.approximate at {where(eqn.source_info)} takes a chain of elementwise operations on one value, "
                 "and this function mixes entries or values. Wrap its elementwise part alone."
             )
-        return Value.of(self.emit(x).replace(degree=None))
+        v = self.emit(x)
+        return Value.of(v.replace(degree=None, gap=None if eqn.params["gap"] else v.gap))

@@ -9,7 +9,7 @@ import numpy as np
 
 from fhejax._jax import JaxprEqn, Var
 from fhejax.compiler.approximation import methods
-from fhejax.compiler.approximation.idioms import MASKED, Idioms, Logits
+from fhejax.compiler.approximation.idioms import MASKED, Idioms, Logits, Softmax
 from fhejax.compiler.approximation.intervals import interval
 from fhejax.compiler.approximation.rules import Rules
 from fhejax.compiler.approximation.tracking import FITTED, Tracked, constant
@@ -21,6 +21,11 @@ from fhejax.errors import RangeError
 
 _NARROW = 4.01  # logits that span no more than this need no maximum
 _SLACK = 0.75  # how far the rough maximum may be off
+_ONE_MASK = "Mask once, after any scale or bias, as in softmax(jnp.where(mask, logits, -1e9))"
+_DECLARE = (
+    "Give every argument a range=, state theirs with fhe.assume_range(x, low, high), "
+    "or pass samples as calibrate="
+)
 
 
 class Softmaxes:
@@ -39,7 +44,7 @@ class Softmaxes:
         """The equation's result, if it is part of a softmax on encrypted logits."""
         var = eqn.outvars[0]
         if var in self.idioms.softmaxes and operands[0].is_encrypted:
-            return self._shift(eqn, self.idioms.softmaxes[var].logits)
+            return self._shift(eqn, self.idioms.softmaxes[var])
         if (top := self.tops.get(var)) in self._shifted:
             logits, mask, _, most = self._shifted[top]
             shift = self._value(self.idioms.softmaxes[top].exponentials[var][1])
@@ -61,22 +66,28 @@ class Softmaxes:
         result = self.rules.emit(self.rules.apply(eqn, *operands)[0])
         return Value.of(result.confined(*self.tracker.assume(result, low, high)))
 
-    def _shift(self, eqn: JaxprEqn, logits: Logits) -> Value | None:
-        x, mask = self._unmasked(logits)
+    def _shift(self, eqn: JaxprEqn, softmax: Softmax) -> Value | None:
+        x, mask = self._unmasked(softmax.logits)
         span = interval(self.rules.emit(x), self.tracker.options.margin)
         (low, high), axes, shape = span.hull, eqn.params["axes"], eqn.outvars[0].aval.shape
         if not span.is_bounded or high - low > -MASKED / 2:
+            masked = span.is_bounded and low < min(MASKED / 2, -64 * abs(high))
             raise RangeError(
                 f"the softmax at {where(eqn.source_info)} needs a modest range for its logits, and has ({low:.3g}, "
-                f"{high:.3g}).\n  Give every argument a range=, state theirs with fhe.assume_range(x, low, high), or "
-                "pass samples as calibrate=."
+                f"{high:.3g}).\n  {_ONE_MASK if masked else _DECLARE}."
             )
         if mask is not None:
+            x = self.rules.call(lambda x, mask: (x - low) * mask + low, x, mask)
+            if mask.is_encrypted:  # it may be a little below 0 or above 1
+                ends = self.rules.emit(mask).ends
+                excess = max(-ends[0].min(), ends[1].max() - 1, 0) * (high - low)
+                low, high = low - excess, high + excess
+            elif softmax.evens_out:
+                mask = self.rules.call(lambda m: jnp.maximum(m, 1 - m.max(axes, keepdims=True)), mask)
             if mask.known is not None and not np.broadcast_to(mask.known, x.shape).any(axes).all():
                 raise RangeError(
                     f"the softmax at {where(eqn.source_info)} has a row whose every entry is masked. Keep one in."
                 )
-            x = self.rules.call(lambda x, mask: (x - low) * mask + low, x, mask)
         if high - low <= _NARROW:
             self._shifted[eqn.outvars[0]] = x, mask, (low - high) / 2, (high - low) / 2
             return Value.of(constant(np.full(shape, (low + high) / 2)))

@@ -24,6 +24,8 @@ from fhejax.compiler.packing.patterns import numbered
 from fhejax.compiler.passes.fold import fold_equation
 
 FITTED, EXACT, SHAKEN = range(3)
+_MASKING = ("select_n", "add", "sub")
+HUGE, _SWAMPING = 1e3, 128  # the least size of a mask, and its least radius in sizes of the secrets
 _PRODUCTS = ("mul", "div", "dot_general", "conv_general_dilated")
 _POWERS = ("square", "integer_pow", "reduce_prod", "cumprod")
 _GATHERS = ("reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "rev")
@@ -55,6 +57,8 @@ class Tracked:
     degree: int | None = None  # what `fhe.approximate` has asked for the functions of x
     own_error: Any = None  # of the fit that gave x
     between: tuple["Tracked", "Tracked"] | None = None  # what x is the difference of
+    gap: float | None = None  # the least difference that steps have to see, in x and what is made from it
+    swamped: float | None = None  # the size of x's secrets, if clear numbers may be far larger at run time
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,6 +72,11 @@ class Tracked:
             return np.full(self.shape, -np.inf), np.full(self.shape, np.inf)
         low, high = (np.broadcast_to(end, self.shape) for end in self.ball.ends)
         return low, high
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The largest absolute value of each entry: on the samples if there are any, and else at worst."""
+        return np.abs(self.ends).max(axis=0) if self.runs is None else np.abs(self.runs).max(axis=(0, 1))
 
     def replace(self, **changes: Any) -> "Tracked":
         """A copy with these fields changed."""
@@ -154,9 +163,13 @@ class Tracker:
             columns = zip(
                 as_list(eqn, result), balls, _errors(eqn, operands), _runs(eqn, operands), strict=True
             )
-        return [
-            Tracked(x, ball, capped(error, ball), runs, None, encrypted) for x, ball, error, runs in columns
+        gap = min((v.gap for v in operands if v.gap), default=None)
+        results = [
+            Tracked(x, ball, capped(error, ball), runs, None, encrypted, gap=gap)
+            for x, ball, error, runs in columns
         ]
+        data = [operands[i] for i in data_operands(eqn)]
+        return [marked_if_swamped(v, data, eqn.primitive.name in _MASKING) for v in results]
 
     def _source(self, eqn: JaxprEqn, x: Any) -> Tracked:
         self.rewriter.trace_roles(eqn, (), x)
@@ -192,6 +205,20 @@ def capped(error: Any, ball: Ball | None) -> Any:
     if ball is None or not np.isfinite(ball.magnitude):
         return error
     return 2 * ball.radius if error is None else np.fmin(error, 2 * ball.radius)
+
+
+def marked_if_swamped(v: Tracked, operands: Sequence[Tracked], may_mask: bool) -> Tracked:
+    """v, with a note if it may jump far beyond its secrets, as a mask that comes at run time makes it."""
+    size = max((x.swamped for x in operands if x.swamped), default=None)
+    if (
+        size is None
+        and may_mask
+        and any(x.ball and x.ball.magnitude >= HUGE for x in operands if not x.is_encrypted)
+    ):
+        size = max((float(x.sizes.max(initial=0)) for x in operands if x.is_encrypted), default=None)
+    if not size or v.ball is None or not v.is_encrypted:
+        return v
+    return v.replace(swamped=size) if v.ball.radius.max(initial=0) > _SWAMPING * size else v
 
 
 def _runs(eqn: JaxprEqn, operands: Sequence[Tracked]) -> list[Any]:

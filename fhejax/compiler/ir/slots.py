@@ -123,7 +123,8 @@ def fold_steps(width: int, period: int) -> list[int]:
 
 
 def _fold(x: np.ndarray, *, width: int, period: int) -> np.ndarray:
-    return tile(x, width).reshape(*x.shape[:-1], width // period, period).sum(axis=-2)
+    """An encrypted zero is zero times some input, whose period may be longer than `width`."""
+    return tile(x, width)[..., :width].reshape(*x.shape[:-1], width // period, period).sum(axis=-2)
 
 
 # fold[width, period]: the sum of the pieces of length `period` in `width` slots, by log2 of that many rotations.

@@ -92,7 +92,7 @@ class _Series:
     def sum(self, coefficients: np.ndarray, levels: int) -> Any:
         """The series, within so many levels."""
         degree = _degree(coefficients)
-        if degree < self.babies and (degree - 1).bit_length() < levels:
+        if degree < self.babies and max(degree - 1, 0).bit_length() < levels:
             used = [k for k in range(1, degree + 1) if coefficients[k].any()] or [1]
             if coefficients.shape[1] == 1:
                 weights = tuple(coefficients[used, 0].tolist())

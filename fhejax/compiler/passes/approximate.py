@@ -10,7 +10,7 @@ import numpy as np
 
 from fhejax._jax import JaxprEqn, Var
 from fhejax.compiler.approximation.carries import UNBOUNDED, Carries, Name, Span
-from fhejax.compiler.approximation.fitter import Fitter, OutOfReach
+from fhejax.compiler.approximation.fitter import KINK_SHARE, Fitter, OutOfReach
 from fhejax.compiler.approximation.idioms import Idioms
 from fhejax.compiler.approximation.rules import APPROXIMATED, Rules
 from fhejax.compiler.approximation.softmax import Softmaxes
@@ -63,9 +63,12 @@ def _needs_fit(eqn: JaxprEqn, encrypted: dict[Var, JaxprEqn], idioms: Idioms) ->
 
 
 def _coarsest(compilation: Compilation, idioms: Idioms, atol: float) -> Compilation:
-    """Search for the share. The error is about proportional to it, but moves in steps, as the degrees do."""
+    """Search for the share. The error is about proportional to it, but moves in steps, as the degrees do.
+
+    No error shows that a step's gap has widened, so fits that widen one are never coarser than a kink's default.
+    """
     good, bad, share = 0.0, math.inf, _FIRST  # what is known to be fine enough, and too coarse
-    best, failure, least, unreachable = None, None, math.inf, 0.0
+    best, failure, least, unreachable, coarsest = None, None, math.inf, 0.0, _COARSEST
     for _ in range(_TRIES):
         try:
             run = _settled(compilation, idioms, share)
@@ -78,16 +81,17 @@ def _coarsest(compilation: Compilation, idioms: Idioms, atol: float) -> Compilat
                     "  Give each argument a range=, or pass samples as calibrate=."
                 )
             least, guess = min(least, run.error), share * 0.4 * atol / max(run.error, 1e-300)
-            if run.error <= atol / 2:
+            coarsest = KINK_SHARE if run.rules.fitter.blurs else coarsest
+            if run.error <= atol / 2 and share <= coarsest:
                 best, good = run, share
                 if run.error > atol / 8 or not run.error:
                     break
             else:
                 bad, guess = share, min(guess, share / 2)
         low = max(good, unreachable)
-        guess = min(max(guess, share / 2**12, _FINEST), _COARSEST)
-        guess = guess if low < guess < bad else math.sqrt(max(low, _FINEST) * min(bad, _COARSEST))
-        if guess == share or min(bad, _COARSEST) <= 1.5 * low:
+        guess = min(max(guess, share / 2**12, _FINEST), coarsest)
+        guess = guess if low < guess < bad else math.sqrt(max(low, _FINEST) * min(bad, coarsest))
+        if guess == share or min(bad, coarsest) <= 1.5 * low:
             break
         share = guess
     if best is not None:
@@ -188,6 +192,10 @@ class _Run:
             return [Value.of(constant(np.full(var.aval.shape, self.idioms.truths[var])))]
         if encrypted and var in self.idioms.guards:
             return [next(v for v in operands if v.is_encrypted)]
+        if encrypted and var in self.idioms.ties:
+            eqn = eqn.replace(primitive=self.idioms.ties[var])
+        if encrypted and var in self.idioms.squares:  # a fit of its own could take the variance below zero
+            operands = [Value.of(self.rules.emit(v)) for v in operands]
         result = softmaxes.apply(eqn, operands) or self.rules.apply(eqn, *operands)[0]
         if (limits := self.idioms.limits.get(var)) is not None and result.is_encrypted:
             v = self.rules.emit(result)

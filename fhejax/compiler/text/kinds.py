@@ -36,12 +36,12 @@ def _among(*choices: Any) -> tuple[str, Test]:
 _GROUPS: dict[str, tuple[str, Test]] = {
     """index leaf block site level wanted down drop limbs axis count length carries fixed test_operands
     body_operands sort_keys feature_groups batch_groups exponent_bits mantissa_bits spare_levels matched
-    transformed inserted removed loop""": ("a whole number of 0 or more", _count),
+    transformed inserted removed loop degree""": ("a whole number of 0 or more", _count),
     "period width n block_slots": ("a power of two", lambda x: _count(x) and x > 0 and not x & (x - 1)),
     "step factor exponent": ("a whole number", _of(int)),
-    "scale atol margin": ("a positive number", lambda x: _of(int, float)(x) and 0 < x < math.inf),
+    "scale atol margin gap": ("a positive number", lambda x: _of(int, float)(x) and 0 < x < math.inf),
     """subtract pending baby_zero giant_zero reverse stable clean clear_unused keep_unknown
-    insecure""": ("True or False", _of(bool)),
+    insecure end""": ("True or False", _of(bool)),
     "name reason backend key_id target_id key_owner over": ("a string", _of(str)),
     "names decisions": ("a tuple of strings", _tuple(_of(str))),
     """shape axes order start stop strides sizes repeats lengths window dilation window_dilation input_axes

@@ -30,6 +30,7 @@ _OWN: dict[str, tuple[int | None, str]] = {
     "from_ciphertext": (1, "spec"),
     "roll": (1, "shifts"),
     "sparse_map": (4, "shape"),
+    "fitted": (1, "degree gap end"),
     "opaque": (None, "name reason"),
     "slots_input": (0, "index block period dtype"),
     "slots_import": (1, "spec block period dtype"),
@@ -95,7 +96,7 @@ def schema(primitive: Primitive) -> tuple[int | None, list[str], str] | None:
     operands, listed = _OWN[primitive.name]
     if primitive in slots.DIALECT:
         return operands, [*listed.split(), "level", "scale"], "level scale plan range gains"
-    return operands, listed.split(), "range gains"
+    return operands, listed.split(), "range gains degree gap"
 
 
 def array_type(aval: Any) -> jax.ShapeDtypeStruct:

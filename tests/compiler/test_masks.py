@@ -1,0 +1,158 @@
+"""Masks, ties and whole numbers: where a fit on the whole range would not see what matters. In simulation."""
+
+import re
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fhejax as fhe
+from fhejax import compiler
+from fhejax.errors import RangeError, UnsupportedError
+from tests.compiler.fitting import SCHEDULE, compiled, error_of, fits
+from tests.support import UNIT, uniform, worst
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+slow = pytest.mark.slow
+KEPT, X = np.array([True, False, True, True]), np.array([-1, 0.9, -0.5, 0.5])
+
+
+def cases(table, *quick):
+    return [
+        pytest.param(value, id=name, marks=() if name in quick else slow) for name, value in table.items()
+    ]
+
+
+MASKED = {
+    "argmax": lambda x: jnp.argmax(jnp.where(KEPT, x, -1e9)),
+    "argmin": lambda x: jnp.argmin(x + np.array([1e4, 0, 0, 1e4])),
+    "max": lambda x: jnp.max(x, where=KEPT, initial=-1e9),
+    "argmax of -inf": lambda x: jnp.argmax(jnp.where(KEPT, x, -np.inf)),
+    "min of inf": lambda x: jnp.min(
+        x + np.where(KEPT[::-1], 0, np.inf), where=np.arange(4) > 0, initial=np.inf
+    ),
+    "min": lambda x: jnp.where(KEPT, -x, 1e6).min(),
+    "a threshold": lambda x: jnp.where(KEPT, x, -1e9) > 0.3,
+    "relu": lambda x: jax.nn.relu(x + np.where(KEPT, 0, -1e4)),
+    "sigmoid": lambda x: jax.nn.sigmoid(jnp.where(KEPT, x, -1e9)),
+}
+
+
+@pytest.mark.parametrize("function", cases(MASKED, "argmax"))
+@pytest.mark.parametrize("calibrate", [None, [(X,), (-X,)]], ids=["ranges", "samples"])
+def test_a_constant_mask_stays_out_of_the_fit(function, calibrate):
+    assert error_of(compiled(function, (4, UNIT), calibrate=calibrate), function, X) <= 0.02
+
+
+@pytest.mark.parametrize("mask", [fhe.Public(4, bool, (0, 1)), fhe.Encrypted(4, range=(0, 1))], ids=repr)
+@pytest.mark.parametrize("after", cases({"argmax": jnp.argmax, "max": jnp.max}, "argmax"))
+def test_a_mask_at_run_time_needs_a_modest_filling(mask, after):
+    with pytest.raises(RangeError, match=r"(?s)test_masks.py.*at most 1\..*just beyond"):
+        compiled(lambda x, mask: after(jnp.where(mask, x, -1e9)), (4, UNIT), mask)
+
+    def cured(x, mask):
+        return after(jnp.where(mask, x, -2))
+
+    assert error_of(compiled(cured, (4, UNIT), mask), cured, X, KEPT) <= 0.02
+
+
+@pytest.mark.parametrize(
+    ("function", "advice"),
+    [
+        (lambda x: jnp.where(KEPT, x, -np.inf) > 0, "(?s)a mask of -inf.*just beyond"),
+        (lambda x: jax.nn.softmax(jnp.where(KEPT, x, -1e9) / 2), "Mask once, after any scale"),
+        (lambda x: jax.nn.logsumexp(jnp.where(np.triu(KEPT, 1), x, -1e9), 1), "every entry is masked"),
+        (lambda x: jax.nn.log_softmax(jnp.where(np.triu(KEPT, 1), x, -1e9)), "every entry is masked"),
+    ],
+)
+def test_other_masks_name_their_cure(function, advice):
+    with pytest.raises(RangeError, match=advice):
+        compiled(function, (4, UNIT))
+
+
+@pytest.mark.parametrize("reach", [1, pytest.param(4, marks=slow)])
+def test_padded_rows_of_attention_get_equal_shares(reach):
+    def attend(x, kept=KEPT):
+        return jax.nn.softmax(jnp.where(nn.make_attention_mask(kept, kept)[0] > 0, x, -3e38))
+
+    x, spec = reach * uniform(4, 4), ((4, 4), (-reach, reach))
+    assert error_of(compiled(attend, spec), attend, x) <= 1e-4
+    assert error_of(compiled(attend, spec, fhe.Public(4, bool, (0, 1))), attend, x, ~KEPT) <= 1e-4
+
+
+@slow
+def test_a_mask_before_a_cast():
+    def function(x):
+        return jax.nn.softmax(jnp.where(KEPT, x, -1e30).astype(np.float32))
+
+    with jax.enable_x64(True):
+        assert error_of(compiled(function, (4, UNIT)), function, X) <= 1e-5
+
+
+@slow
+def test_an_encrypted_mask_keeps_extreme_logits_in_range():
+    def function(x, mask):
+        return jax.nn.softmax(jnp.where(mask > 0.5, x, -1e9))
+
+    program = compiled(function, (3, UNIT), (3, (0, 1)))
+    assert error_of(program, function, np.array([1.0, 0, -1]), np.array([1.0, 1, 0])) <= 0.005
+
+
+TIES = {
+    ">= max": lambda x: x >= x.max(1, keepdims=True),
+    "< max": lambda x: x < x.max(1, keepdims=True),
+    "max <=": lambda x: x.max(1, keepdims=True) <= x,
+    "<= min": lambda x: x <= x.min(0, keepdims=True),
+    "min <": lambda x: x.min(0, keepdims=True) < x,
+    "always and never": lambda x: x * (x <= x.max()) + 2 * (x > x.max()) + 4 * (x.min() > x),
+}
+
+
+@pytest.mark.parametrize("function", cases(TIES, ">= max"))
+def test_a_comparison_with_its_own_extremum(function):
+    x = np.array([[0.625, 0.375, 0.125, -0.375], [-1, 0.75, 0.75, 0]])
+    assert error_of(compiled(function, (x.shape, UNIT), atol=1e-2), function, x) <= 1e-2
+
+
+@slow
+def test_a_loose_atol_does_not_widen_a_gap():
+    def gap(**options):
+        program = compiled(lambda x: jax.nn.relu(x[0]) > jax.nn.relu(x[1]), (2, UNIT), **options)
+        return float(re.search(r"no promise .* < (\S+)", fits(program)[-1])[1])
+
+    assert gap(atol=0.2) <= gap() < 0.01
+
+
+def test_one_hot_tells_neighbours_apart():
+    def function(i):
+        return (i == np.arange(1000))[495:505]
+
+    assert error_of(compiled(function, ((), (0, 999))), function, np.array(500.0)) <= 0.005
+
+
+def test_a_gap_of_the_users_holds_for_the_gradient_and_in_text():
+    function, x = fhe.approximate(lambda i: i > 18, gap=1), np.array([17.0, 18, 19, 5000])
+    program = compiled(function, (4, (0, 5000)))
+    assert error_of(program, function, x) <= 0.002 and fits(program)[0].endswith("0 < x < 1")
+    again = fhe.jit(compiler.from_text(str(program.stages["inline"])), pipeline=SCHEDULE)
+    assert worst(again.simulate(x), program.simulate(x)) <= 1e-9
+    slope = jax.grad(lambda x: fhe.approximate(jax.nn.relu, gap=1)(x - 18).sum())
+    assert worst(compiled(slope, (4, (0, 5000))).simulate(x), np.array([0, 0, 1, 1])) <= 0.002
+
+
+def test_a_product_of_booleans_is_a_boolean():
+    def function(x):
+        return np.array([[1, 1, 1, 0], [0, 0, 1, 1], [0, 0, 0, 1]], bool) @ (x > 0)
+
+    assert error_of(compiled(function, (4, UNIT)), function, np.array([0.5, 0.5, 0.5, -0.5])) <= 0.002
+
+
+def test_a_short_integer_is_refused_where_it_would_wrap_round():
+    def scaled(x):
+        return (x > 0).astype(np.uint8) * 255
+
+    assert error_of(compiled(scaled, (4, UNIT)), scaled, X) <= 0.3
+    with pytest.raises(UnsupportedError, match="wrap round in uint8"):
+        compiled(lambda x: (x > 0).astype(np.uint8) - 1, (4, UNIT))
