@@ -88,8 +88,8 @@ is dropped without one.
 {refused}
 
 A supported primitive is refused for an encrypted index, a cast to an integer, integer division, a short or unsigned
-integer that may wrap round, a fit of a complex value, `.at[].apply`, or an exponent that is an `fhe.Public` argument. An
-index may be such an argument, at the cost of a dense matrix product, except in `.at[].add` and `.at[].multiply`.
+integer that may wrap round, a fit of a complex value, `.at[].apply`, or an exponent that is an `fhe.Public` argument.
+An index may be such an argument, at the cost of a dense matrix product, except in `.at[].add` and `.at[].multiply`.
 [compiler](compiler.md) shows how to give a rule to a primitive that has none.
 """
 

@@ -32,14 +32,16 @@ def precision(compilation: Compilation) -> Compilation:
     largest = max(
         (found.magnitude(e.outvars[0]) or 0 for e in eqns if e.primitive is slots.output_p), default=0
     )
-    if atol is None and error is not None and error > largest > 0:
+    if atol is None and error is not None and 2 * error > largest > 0:
         cure = (
             "Take fewer turns, or keep the ranges or the calibrate= samples to where it is stable."
             if unstable
+            else "Most of it is from the fits, so set atol=, narrow the ranges, or pass samples as calibrate=."
+            if 2 * fits > error
             else "Scale the values so that they stay near 1, or use a larger scale."
         )
         warnings.warn(
-            f"the estimated error, {error:.2g}, exceeds the largest possible result, {largest:.2g}.\n"
+            f"the estimated error, {error:.2g}, exceeds half of the largest possible result, {largest:.2g}.\n"
             f"{unstable}  {cure}",
             RuntimeWarning,
             stacklevel=2,
