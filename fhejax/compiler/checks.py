@@ -85,7 +85,10 @@ def _misfit_results(compilation: Compilation) -> list[str]:
         eqn.primitive is not to_ciphertext_p and not clear.isdisjoint(eqn.outvars)
         for eqn in on_encrypted_arrays(compilation)
     )
-    return ["a result is encrypted, and its `output` line has Public"] * bool(leaked) + [
+    cure = ". uint64 stands for residues, so convert it with astype(float)" * any(
+        var.aval.dtype == np.uint64 for var in clear
+    )
+    return [f"a result is encrypted, and its `output` line has Public{cure}"] * bool(leaked) + [
         f"a result is {atoms[0].aval.str_short()}, and its `output` line has {spec}"
         for spec, atoms in results
         if isinstance(spec, Encrypted | Public)

@@ -1,5 +1,6 @@
 """Masks, ties and whole numbers: where a fit on the whole range would not see what matters. In simulation."""
 
+import itertools
 import re
 
 import flax.linen as nn
@@ -35,6 +36,8 @@ MASKED = {
     ),
     "min": lambda x: jnp.where(KEPT, -x, 1e6).min(),
     "a threshold": lambda x: jnp.where(KEPT, x, -1e9) > 0.3,
+    "minimum": lambda x: jnp.minimum(x, np.where(KEPT, 0.1, 1e9)),
+    "two halves": lambda x: jnp.maximum(jnp.where(KEPT, x, -1e9), jnp.where(KEPT, -1e9, -x)),
     "relu": lambda x: jax.nn.relu(x + np.where(KEPT, 0, -1e4)),
     "sigmoid": lambda x: jax.nn.sigmoid(jnp.where(KEPT, x, -1e9)),
 }
@@ -56,6 +59,49 @@ def test_a_mask_at_run_time_needs_a_modest_filling(mask, after):
         return after(jnp.where(mask, x, -2))
 
     assert error_of(compiled(cured, (4, UNIT), mask), cured, X, KEPT) <= 0.02
+
+
+@pytest.mark.parametrize("filling", [np.inf, 1e9, pytest.param(float(np.finfo("f").max), marks=slow)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_extrema_under_every_constant_mask(filling, sign):
+    kept = np.array(list(itertools.product([False, True], repeat=4))[1:])
+
+    def function(x):
+        return (jnp.max if sign > 0 else jnp.min)(jnp.where(kept, x, -sign * filling), 1)
+
+    assert error_of(compiled(function, (4, UNIT)), function, X) <= 0.005
+
+
+BOOLEANS, SECRET = fhe.Public(4, bool), fhe.Encrypted(4, range=(0, 1))
+AT_RUN_TIME = {
+    "no range": (lambda x, m: jnp.where(m, x, -1e9), BOOLEANS),
+    "modest": (lambda x, m: jnp.where(m, x, -999), BOOLEANS),
+    "scaled": (lambda x, m: jnp.where(m, x, -1e4) / 100, BOOLEANS),
+    "added": (lambda x, m: x + (m - 1) * 1e9, SECRET),
+    "its own": (lambda x, m: jnp.where(x < 0.95, x, -1e9), SECRET),
+    "an update": (lambda x, m: x.at[m.sum()].set(-1e9), BOOLEANS),
+}
+
+
+@pytest.mark.parametrize("case", cases(AT_RUN_TIME, "no range", "added"))
+def test_every_spelling_of_a_mask_at_run_time_is_noticed(case):
+    with pytest.raises(RangeError, match="just beyond"):
+        compiled(lambda *xs: case[0](*xs).argmax(), (4, UNIT), case[1], calibrate=[(X, KEPT), (-X, ~KEPT)])
+
+
+NO_MASKS = {
+    "smooth": (lambda x, b: jnp.log(x + b), 1e-5),
+    "one sign": (lambda x, b: jax.nn.relu(x + b), 1e-6),
+    "cancelled": (lambda x, b: x + b > 750, 0.002),
+    "a small term": (lambda x, b: jax.nn.relu(x + 1e-5 * x[::-1] ** 2), 0.002),
+    "thresholds": (lambda x, b: 2e6 * x > np.arange(4), 0.002),
+}
+
+
+@pytest.mark.parametrize("case", cases(NO_MASKS, "smooth", "a small term"))
+def test_terms_of_unlike_sizes_are_no_mask(case):
+    program = compiled(case[0], (4, UNIT), fhe.Public(4, range=(749, 751)))
+    assert error_of(program, case[0], X, np.full(4, 750.0)) <= case[1]
 
 
 @pytest.mark.parametrize(
@@ -142,6 +188,25 @@ def test_a_gap_of_the_users_holds_for_the_gradient_and_in_text():
     assert worst(compiled(slope, (4, (0, 5000))).simulate(x), np.array([0, 0, 1, 1])) <= 0.002
 
 
+def test_hints_hold_for_scanned_items_and_when_nested():
+    def function(x):
+        inner = fhe.approximate(lambda i: i + 1, gap=1)
+        outer = fhe.approximate(lambda i: inner(i) > 19, gap=1)
+        return jax.lax.map(lambda i: outer(fhe.assume_range(i, 0, 5000)), x)
+
+    assert error_of(compiled(function, (2, (0, 1e9))), function, np.array([18.0, 19])) <= 0.002
+
+
+@slow
+def test_a_count_that_earlier_fits_blur_shows_in_the_estimate():
+    def function(x):
+        return (x > 0) @ np.ones(1000, bool)
+
+    x = np.full(1000, -0.42673448)  # where the comparison errs most
+    assert compiled(function, (1000, UNIT)).estimated_error >= 1
+    assert error_of(compiled(function, (1000, UNIT), atol=1e-2), function, x) <= 1e-2
+
+
 def test_a_product_of_booleans_is_a_boolean():
     def function(x):
         return np.array([[1, 1, 1, 0], [0, 0, 1, 1], [0, 0, 0, 1]], bool) @ (x > 0)
@@ -156,3 +221,7 @@ def test_a_short_integer_is_refused_where_it_would_wrap_round():
     assert error_of(compiled(scaled, (4, UNIT)), scaled, X) <= 0.3
     with pytest.raises(UnsupportedError, match="wrap round in uint8"):
         compiled(lambda x: (x > 0).astype(np.uint8) - 1, (4, UNIT))
+    with jax.enable_x64(True), pytest.raises(UnsupportedError, match="wrap round in uint64"):
+        compiled(lambda x: ((x > 0).astype(np.uint8).sum() - 3) * 1.0, (4, UNIT))
+    with jax.enable_x64(True), pytest.raises(fhe.Error, match=r"astype\(float\)"):
+        compiled(lambda x: (x > 0).astype(np.uint8).sum(), (4, UNIT))

@@ -16,13 +16,14 @@ from fhejax.compiler.approximation.curves import Curve
 from fhejax.compiler.approximation.intervals import Interval, interval
 from fhejax.compiler.approximation.minimax import MAX_DEGREE, Fit, Survey, fit_at, fit_within, survey
 from fhejax.compiler.approximation.outliers import fitted_apart
+from fhejax.compiler.approximation.swamping import hidden_among
 from fhejax.compiler.approximation.tracking import EXACT, FITTED, SHAKEN, Tracked, Tracker, capped, constant
 from fhejax.compiler.ir import hints
 from fhejax.compiler.ir.source import where
 from fhejax.errors import RangeError
 
 SMOOTH_SHARE, KINK_SHARE = 2.0**-20, 1.2 * 2.0**-10  # of a function's range; the second gives relu 7 levels
-GAP_SHARE, _FINEST_GAP = 2.0**-8, 2.0**-20  # of the largest argument of a step
+GAP_SHARE, FINEST_GAP = 2.0**-8, 2.0**-20  # of the largest argument of a step
 # Above these degrees, a composite or an iteration takes fewer products.
 _CHEAP, _CHEAP_RECIPROCAL = 255, 63
 _RECIPROCAL, _INVERSE_ROOT = (chains.multiply((X, exponent)) for exponent in (-1, -0.5))
@@ -93,10 +94,6 @@ class Fitter:
                 "needs the range of its argument, and none is known",
                 "Give every argument a range=. " + _DECLARE,
             )
-        coarse = self.share is None or any(step.op in STEPS for step in node.steps)
-        if base.swamped and coarse and not base.gap and GAP_SHARE * max(map(abs, span.hull)) > base.swamped:
-            cause = f"would span {span}, and so not see encrypted values that are at most {base.swamped:.2g}"
-            raise _refusal(node, cause, REFILL)
         if base.degree is None and node.op in STEPS and is_last:
             return self._step(base, node, span)
         if base.degree is None and any(step.op == "zero" for step in node.steps):
@@ -113,7 +110,10 @@ class Fitter:
             return self._polynomial(
                 base, node, span, surveys, [fit_at(s, base.degree) for s in surveys], floor
             )
-        hard = node.has_pole or any(found.is_kinked for found in surveys)
+        kinked = any(found.is_kinked for found in surveys)
+        if kinked and (self.share is None or any(step.op in STEPS for step in node.steps)):
+            _require_visible(base, node, span)
+        hard = node.has_pole or kinked
         limit = _CHEAP_RECIPROCAL if _is_reciprocal(node) else _CHEAP if hard else MAX_DEGREE
         if fits := self._fits(node, surveys, limit):
             return self._polynomial(base, node, span, surveys, fits, floor)
@@ -194,13 +194,19 @@ class Fitter:
         low, high = base.ends
         if np.all(low > 0) or np.all(high < 0) or (node.op == "positive" and np.all(high <= 0)):
             return constant(node(np.where(low > 0, 1.0, -1.0)))
+        _require_visible(base, node, span)
         reach, error = max(map(abs, span.hull)), self.tracker.error(base)
         moved = 2 * reach if error is None else float(np.max(error))
         gap = node.param or min(GAP_SHARE * reach, base.gap or math.inf)
-        if gap < _FINEST_GAP * reach:
+        if gap < FINEST_GAP * reach:
             cure = f"{_DECLARE}. A gap is at least 2^-20 of the largest difference"
             raise _refusal(node, f"cannot tell apart values that differ by {gap:.2g}, in {span}", cure)
-        self.blurs |= 4 * moved > gap
+        blurred = 4 * moved > gap
+        self.blurs |= blurred
+        missed = blurred and gap in (
+            node.param,
+            base.gap,
+        )  # it is owed, since the data lie just that far apart
         if node.op == "zero" and not node.param:
             gap = max(gap, 4 * moved)
         tolerance = min(self.share or KINK_SHARE, 0.125)
@@ -218,7 +224,9 @@ class Fitter:
             promise = f"; no promise for 0 < {'x' if node.op == 'positive' else '|x|'} < {gap:.2g}"
         limits = (-1.0 if node.op == "sign" else 0.0) - method.error, 1 + method.error
         result = self._emit(base, node, span, method, limits, 0.0, promise=promise)
-        if result.runs is not None:
+        if missed:
+            result.error = capped(None, result.ball)
+        elif result.runs is not None:
             result.runs[1:] += np.where(
                 np.abs(base.runs[EXACT]) < gap + moved, result.runs[FITTED] - node(base.runs[EXACT]), 0
             )
@@ -260,7 +268,9 @@ class Fitter:
             weights, offset = node.param
             return call(lambda *xs: sum(map(operator.mul, xs, weights), offset), *map(part, node.parts))
         if node.op == "select":
-            return call(lambda which, a, b: a + which * (b - a), *map(part, node.parts))
+            which, *cases = map(part, node.parts)
+            result = call(lambda which, a, b: a + which * (b - a), which, *cases)
+            return result.replace(swamped=hidden_among(cases) or result.swamped)
         if node.op == "max":
             return call(
                 operator.add, part(node.parts[1]), self.realise(part(chains.subtract(*node.parts)), RELU)
@@ -273,6 +283,13 @@ class Fitter:
         if (power := chains.multiply((X, node.param[0]))).is_polynomial:
             return call(lambda x: x ** int(node.param[0]), part(node.parts[0]))
         return self.realise(part(node.parts[0]), power)
+
+
+def _require_visible(base: Tracked, node: Node, span: Interval) -> None:
+    """A step or a kink resolves only a share of its interval."""
+    if base.swamped and not base.gap and GAP_SHARE * np.ptp(span.hull) > base.swamped / 2:
+        cause = f"would span {span}, and so not see encrypted values that are at most {base.swamped:.2g}"
+        raise _refusal(node, cause, f"{REFILL}. If this is no mask, use fhe.approximate with gap= or degree=")
 
 
 def _affine(slope: Any, offset: Any, x: Any) -> Any:

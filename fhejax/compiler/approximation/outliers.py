@@ -5,10 +5,11 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
-from fhejax.compiler.approximation.chains import RELU, STEPS, Node, X
+from fhejax.compiler.approximation.chains import RELU, STEPS, Node, X, apply, constant, negate
 from fhejax.compiler.approximation.tracking import EXACT, Tracked, Tracker
 
 _FAR = 32  # times the largest other entry
+_BELOW_ZERO = negate(apply("max", negate(X), constant(0)))  # min(x, 0)
 
 
 def fitted_apart(
@@ -16,26 +17,40 @@ def fitted_apart(
 ) -> Tracked | None:
     """node(base) with the far entries left out of the fit, if their ranges alone decide their results."""
     low, high = base.ends
-    by_sign = node is RELU or (node.op in STEPS and node.parts == (X,))
+    by_sign = node in (RELU, _BELOW_ZERO) or (node.op in STEPS and node.parts == (X,))
     decided = (low == high) | (by_sign & ((low > 0) | (high < 0)))
-    if not decided.any() or decided.all() or base.degree is not None or base.unmarked is not None:
+    if not decided.any() or np.all(low > 0) or np.all(high < 0) or base.degree or base.unmarked is not None:
         return None
-    sizes = base.sizes
-    far = decided & (sizes > _FAR * sizes[~decided].max())
-    known, passed = np.where(far, node(low), 0.0), far & (low > 0) & (node is RELU)
+    far = decided & (base.sizes > _FAR * base.sizes[~decided].max(initial=0))
+    known = np.where(far, node(low), 0.0)
     if not far.any() or not np.isfinite(known).all():
         return None
+    passed = far & (((low > 0) & (node is RELU)) | ((high < 0) & (node is _BELOW_ZERO)))
+    if decided.all():
+        known = np.where(passed, 0.0, node(low))
+        return tracker.call(lambda x: jnp.where(passed, x, known), base).replace(
+            own_error=np.zeros(base.shape)
+        )
     usual = (low + high) / 2 if base.runs is None else base.runs[EXACT, 0]
     part = fit(tracker.call(lambda x: jnp.where(far, usual[~decided][0], x), base), node)
     result = tracker.call(lambda x, y: jnp.where(passed, x, jnp.where(far, known, y)), base, part)
     return result.replace(own_error=None if part.own_error is None else np.where(far, 0.0, part.own_error))
 
 
-def without_infinities(tracker: Tracker, x: Tracked, axes: tuple[int, ...], sign: float) -> Tracked:
-    """x with a far number for each entry that is known to be -sign * inf, as `max(x, where=)` spells a mask.
+def without_losers(x: Tracked, groups: np.ndarray, sign: float) -> np.ndarray:
+    """Rows of entries that compete for a maximum of sign * x. A far one that cannot win gives way to a rival."""
+    if x.ball is None or not x.ball.is_real or not groups.size:
+        return groups
+    centre, radius = (np.broadcast_to(part, x.shape).ravel()[groups] for part in x.ball)
+    sizes = np.abs(centre) + radius if x.runs is None else x.sizes.ravel()[groups]
+    with np.errstate(invalid="ignore"):
+        low, high = sign * centre - radius, sign * centre + radius
+    best = np.arange(len(groups))[:, None], low.argmax(1)[:, None]
+    return np.where((high < low[best]) & (sizes > _FAR * sizes[best]), groups[best], groups)
 
-    It has the same maximum (or minimum, for a negative sign) over `axes`, at the same place.
-    """
+
+def without_infinities(tracker: Tracker, x: Tracked, axes: tuple[int, ...], sign: float) -> Tracked:
+    """x with a far number for each entry that is known to be -sign * inf, which keeps argmax(sign * x, axes)."""
     if x.ball is None:
         return x
     lost = np.broadcast_to(x.ball.centre == -sign * np.inf, x.shape) & np.isfinite(x.ball.radius)

@@ -14,6 +14,7 @@ from fhejax.compiler.packing import patterns
 from fhejax.compiler.packing.refusals import Refusal
 
 _MAX_PAIRS = 1 << 18
+EXTREMA = ("reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min")
 
 
 def _take(x: Any, indices: np.ndarray) -> Any:
@@ -48,14 +49,17 @@ def _windows(shape: tuple[int, ...], result: tuple[int, ...], params: Any) -> np
     return columns[np.lexsort((columns, rows))][(np.cumsum(counts) - counts)[:, None] + turns]
 
 
-def _extremum(eqn: JaxprEqn, x: Any) -> Any:
-    name, shape = eqn.primitive.name, eqn.outvars[0].aval.shape
-    groups = (
-        _windows(x.shape, shape, eqn.params)
-        if "window" in name
-        else patterns.grouped(x.shape, eqn.params["axes"])
-    )
-    return _tournament(lax.max if name.endswith("max") else lax.min, x, groups).reshape(shape)
+def contests(eqn: JaxprEqn) -> np.ndarray:
+    """For one of EXTREMA, a row for each result with the entries that compete for it."""
+    shape = eqn.invars[0].aval.shape
+    if "window" in eqn.primitive.name:
+        return _windows(shape, eqn.outvars[0].aval.shape, eqn.params)
+    return patterns.grouped(shape, eqn.params["axes"])
+
+
+def _extremum(eqn: JaxprEqn, x: Any, *, groups: np.ndarray) -> Any:
+    join = lax.max if eqn.primitive.name.endswith("max") else lax.min
+    return _tournament(join, x, groups).reshape(eqn.outvars[0].aval.shape)
 
 
 def _winners(x: Any, groups: np.ndarray) -> Any:
@@ -117,7 +121,7 @@ LOGIC: dict[str, Callable[..., Any]] = {
 }
 EXPANSIONS: dict[str, Callable[..., Any]] = {
     **LOGIC,
-    **dict.fromkeys(("reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"), _extremum),
+    **dict.fromkeys(EXTREMA, _extremum),
     **dict.fromkeys(("argmax", "argmin"), _position),
     "select_and_scatter_add": _unpool,
     "clamp": lambda _, low, x, high: jnp.minimum(jnp.maximum(x, low), high),

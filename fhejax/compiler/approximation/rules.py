@@ -15,14 +15,15 @@ from jax.extend import source_info_util
 from fhejax._jax import JaxprEqn
 from fhejax.compiler.approximation import chains, methods
 from fhejax.compiler.approximation.chains import SMOOTH, Node, X
-from fhejax.compiler.approximation.fitter import Fitter
-from fhejax.compiler.approximation.outliers import without_infinities
-from fhejax.compiler.approximation.reductions import EXPANSIONS, LOGIC
-from fhejax.compiler.approximation.tracking import HUGE, Tracked, capped, constant, marked_if_swamped, replay
+from fhejax.compiler.approximation.fitter import FINEST_GAP, Fitter
+from fhejax.compiler.approximation.outliers import without_infinities, without_losers
+from fhejax.compiler.approximation.reductions import EXPANSIONS, EXTREMA, LOGIC, contests
+from fhejax.compiler.approximation.swamping import hidden_among
+from fhejax.compiler.approximation.tracking import Tracked, capped, constant, replay
 from fhejax.compiler.approximation.views import ONE, Value, View, beside, emitted, shared
 from fhejax.compiler.ir import hints
 from fhejax.compiler.ir.evaluate import rebind
-from fhejax.compiler.ir.moves import IDENTITIES, data_operands
+from fhejax.compiler.ir.moves import IDENTITIES, MOVES, data_operands
 from fhejax.compiler.ir.source import where
 from fhejax.compiler.packing import refusals
 from fhejax.compiler.packing.refusals import Refusal
@@ -72,6 +73,7 @@ class Rules:
         self.fitter, self.tracker = fitter, fitter.tracker
         self._differences: dict[tuple[Tracked, Tracked], Tracked] = {}
         self._factors: dict[Any, Tracked] = {}
+        self._outer_gaps: list[float | None] = []  # what holds after each open `fhe.approximate`
 
     def emit(self, v: Value) -> Tracked:
         """The value in the new program."""
@@ -99,8 +101,8 @@ class Rules:
         try:
             result = self._rewritten(eqn, *operands)
             results = [result] if result else self._kept(eqn, operands)
-            for var, v in zip(eqn.outvars, results, strict=True):
-                self._require_unwrapped(var.aval.dtype, v)
+            if eqn.primitive.name not in (*MOVES, *IDENTITIES) and len(results) == 1:
+                self._require_unwrapped(eqn.outvars[0].aval.dtype, results[0])
             return results
         except Refusal as refusal:
             raise UnsupportedError(
@@ -109,7 +111,7 @@ class Rules:
 
     def _require_unwrapped(self, dtype: Any, v: Value) -> None:
         """A short or unsigned integer wraps round, and the float that stands for it would not."""
-        if v.is_encrypted and dtype in (np.int8, np.int16, np.uint8, np.uint16, np.uint32):
+        if v.is_encrypted and dtype in (np.int8, np.int16, np.uint8, np.uint16, np.uint32, np.uint64):
             x, limits = self.emit(v), np.iinfo(dtype)
             slack = 0.5 + (0 if x.error is None else x.error)
             if np.any((x.ends[0] < limits.min - slack) | (x.ends[1] > limits.max + slack)):
@@ -119,8 +121,11 @@ class Rules:
         name, x = eqn.primitive.name, operands[0]
         if name in IDENTITIES:
             return x
-        if name in ("reduce_max", "reduce_min", "argmax", "argmin"):
-            sign = 1.0 if name.endswith("max") else -1.0
+        sign = 1.0 if name.endswith("max") else -1.0
+        if name in EXTREMA:
+            groups = without_losers(self.emit(x), contests(eqn), sign)
+            return self.call(functools.partial(EXPANSIONS[name], eqn, groups=groups), x)
+        if name in ("argmax", "argmin"):
             operands = (Value.of(without_infinities(self.tracker, self.emit(x), eqn.params["axes"], sign)),)
         if name in EXPANSIONS:
             if name in LOGIC and eqn.outvars[0].aval.dtype != bool:
@@ -334,7 +339,9 @@ class Rules:
         if a is b or not np.isfinite(numbers).all():  # an encrypted value is finite
             return _known(getattr(operator, name)(*numbers), shape)
         view = self._difference(*((b, a) if name in ("lt", "ge") else (a, b)))
-        if spacing := _spacing(a) or _spacing(b):
+        spacing = _spacing(a) or _spacing(b)
+        # Thresholds need not be told apart from one another, so they get this only where it is within reach.
+        if spacing and (name in ("eq", "ne") or spacing >= 4 * FINEST_GAP * view.base.sizes.max()):
             base = view.base.replace(gap=min(spacing, view.base.gap or math.inf))
             view = View(base, view.shape, view.terms)
         least = 1.0 if _is_whole(eqn.invars[0]) else None
@@ -355,9 +362,9 @@ class Rules:
                 "an encrypted condition picks by multiplying, so both choices must be finite numbers"
             )
         result = self.call(lambda which, a, b: a * (1 - which) + b * which, which, *cases)
-        if all(v.is_encrypted or np.abs(self.emit(v).ends).max(initial=0) < HUGE for v in cases):
+        if all(v.is_encrypted for v in cases) or not (size := hidden_among(list(map(self.emit, cases)))):
             return result
-        return Value.of(marked_if_swamped(self.emit(result), list(map(self.emit, cases)), True))
+        return Value.of(self.emit(result).replace(swamped=size))
 
     def _on_within(self, eqn: JaxprEqn, x: Value, low: Value, high: Value) -> Value:
         if low.known is None or high.known is None:
@@ -378,6 +385,7 @@ class Rules:
     def _on_fitted(self, eqn: JaxprEqn, x: Value) -> Value:
         if not eqn.params["end"]:
             v = self.emit(x)
+            self._outer_gaps += [v.gap] if eqn.params["gap"] else []
             return Value.of(
                 v.replace(degree=eqn.params["degree"], gap=eqn.params["gap"] or v.gap, between=None)
             )
@@ -387,4 +395,5 @@ class Rules:
                 "and this function mixes entries or values. Wrap its elementwise part alone."
             )
         v = self.emit(x)
-        return Value.of(v.replace(degree=None, gap=None if eqn.params["gap"] else v.gap))
+        gap = self._outer_gaps.pop() if eqn.params["gap"] and self._outer_gaps else v.gap
+        return Value.of(v.replace(degree=None, gap=gap))

@@ -15,6 +15,7 @@ from fhejax._jax import JaxprEqn, eagerly, is_random_key, open_jaxpr
 from fhejax.compiler.analysis.bounds import declared
 from fhejax.compiler.analysis.intervals import Ball, through_array
 from fhejax.compiler.analysis.simulate import is_clear
+from fhejax.compiler.approximation import swamping
 from fhejax.compiler.ir.concrete import compute, in_double, widened
 from fhejax.compiler.ir.evaluate import as_list, evaluate, rebind
 from fhejax.compiler.ir.moves import SCATTER_SUMS, data_operands, scatter_sum
@@ -24,8 +25,6 @@ from fhejax.compiler.packing.patterns import numbered
 from fhejax.compiler.passes.fold import fold_equation
 
 FITTED, EXACT, SHAKEN = range(3)
-_MASKING = ("select_n", "add", "sub")
-HUGE, _SWAMPING = 1e3, 128  # the least size of a mask, and its least radius in sizes of the secrets
 _PRODUCTS = ("mul", "div", "dot_general", "conv_general_dilated")
 _POWERS = ("square", "integer_pow", "reduce_prod", "cumprod")
 _GATHERS = ("reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "rev")
@@ -58,7 +57,7 @@ class Tracked:
     own_error: Any = None  # of the fit that gave x
     between: tuple["Tracked", "Tracked"] | None = None  # what x is the difference of
     gap: float | None = None  # the least difference that steps have to see, in x and what is made from it
-    swamped: float | None = None  # the size of x's secrets, if clear numbers may be far larger at run time
+    swamped: float | None = None  # the size of the secrets in x that a mask may hide at run time
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -164,12 +163,11 @@ class Tracker:
                 as_list(eqn, result), balls, _errors(eqn, operands), _runs(eqn, operands), strict=True
             )
         gap = min((v.gap for v in operands if v.gap), default=None)
-        results = [
-            Tracked(x, ball, capped(error, ball), runs, None, encrypted, gap=gap)
+        swamped = swamping.hidden_size(eqn, operands) if encrypted else None
+        return [
+            Tracked(x, ball, capped(error, ball), runs, None, encrypted, gap=gap, swamped=swamped)
             for x, ball, error, runs in columns
         ]
-        data = [operands[i] for i in data_operands(eqn)]
-        return [marked_if_swamped(v, data, eqn.primitive.name in _MASKING) for v in results]
 
     def _source(self, eqn: JaxprEqn, x: Any) -> Tracked:
         self.rewriter.trace_roles(eqn, (), x)
@@ -205,20 +203,6 @@ def capped(error: Any, ball: Ball | None) -> Any:
     if ball is None or not np.isfinite(ball.magnitude):
         return error
     return 2 * ball.radius if error is None else np.fmin(error, 2 * ball.radius)
-
-
-def marked_if_swamped(v: Tracked, operands: Sequence[Tracked], may_mask: bool) -> Tracked:
-    """v, with a note if it may jump far beyond its secrets, as a mask that comes at run time makes it."""
-    size = max((x.swamped for x in operands if x.swamped), default=None)
-    if (
-        size is None
-        and may_mask
-        and any(x.ball and x.ball.magnitude >= HUGE for x in operands if not x.is_encrypted)
-    ):
-        size = max((float(x.sizes.max(initial=0)) for x in operands if x.is_encrypted), default=None)
-    if not size or v.ball is None or not v.is_encrypted:
-        return v
-    return v.replace(swamped=size) if v.ball.radius.max(initial=0) > _SWAMPING * size else v
 
 
 def _runs(eqn: JaxprEqn, operands: Sequence[Tracked]) -> list[Any]:

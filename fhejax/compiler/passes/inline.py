@@ -177,8 +177,12 @@ def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> list[Any]:
         return NotImplemented
 
     def item(x: Any, i: int) -> Any:
-        known = rewriter.constant(x)
-        return lax.index_in_dim(x, i, keepdims=False) if known is None else np.asarray(known[i])
+        if (known := rewriter.constant(x)) is not None:
+            return np.asarray(known[i])
+        result = lax.index_in_dim(x, i, keepdims=False)
+        if rewriter.is_encrypted(x):
+            rewriter.mark_encrypted(result)
+        return result
 
     outputs = {}
     for i in reversed(turns) if eqn.params["reverse"] else turns:
