@@ -32,7 +32,7 @@ _POWERS = {-1.0: "division", 0.5: "sqrt", -0.5: "rsqrt"}
 _DECLARE = (
     "State the range of its argument with fhe.assume_range(x, low, high), or pass samples as calibrate="
 )
-REFILL = "Fill masked entries with a number just beyond the others' range, or leave them out, as in x[mask]"
+_REFILL = "Fill masked entries with a number just beyond the others' range, or leave them out, as in x[mask]"
 
 
 class OutOfReach(RangeError):
@@ -86,9 +86,9 @@ class Fitter:
     def _whole(self, base: Tracked, node: Node) -> Tracked | None:
         """By one method. None if the chain has to be taken apart; an error if it cannot be."""
         span, is_last = interval(base, self.margin, node.is_singular), _is_single_step(node)
-        if not span.is_bounded and base.ball is not None and not np.isfinite(base.ball.centre).all():
-            raise _refusal(node, "meets an infinity or a NaN, such as a mask of -inf", REFILL)
         if not span.is_bounded:
+            if base.ball is not None and not np.isfinite(base.ball.centre).all():
+                raise _refusal(node, "meets an infinity or a NaN, such as a mask of -inf", _REFILL)
             raise _refusal(
                 node,
                 "needs the range of its argument, and none is known",
@@ -203,10 +203,7 @@ class Fitter:
             raise _refusal(node, f"cannot tell apart values that differ by {gap:.2g}, in {span}", cure)
         blurred = 4 * moved > gap
         self.blurs |= blurred
-        missed = blurred and gap in (
-            node.param,
-            base.gap,
-        )  # it is owed, since the data lie just that far apart
+        missed = blurred and gap in (node.param, base.gap)  # the data lie just that far apart
         if node.op == "zero" and not node.param:
             gap = max(gap, 4 * moved)
         tolerance = min(self.share or KINK_SHARE, 0.125)
@@ -289,7 +286,9 @@ def _require_visible(base: Tracked, node: Node, span: Interval) -> None:
     """A step or a kink resolves only a share of its interval."""
     if base.swamped and not base.gap and GAP_SHARE * np.ptp(span.hull) > base.swamped / 2:
         cause = f"would span {span}, and so not see encrypted values that are at most {base.swamped:.2g}"
-        raise _refusal(node, cause, f"{REFILL}. If this is no mask, use fhe.approximate with gap= or degree=")
+        raise _refusal(
+            node, cause, f"{_REFILL}. If this is no mask, use fhe.approximate with gap= or degree="
+        )
 
 
 def _affine(slope: Any, offset: Any, x: Any) -> Any:

@@ -30,7 +30,7 @@ class Softmax:
 
     logits: Logits
     exponentials: dict[Var, tuple[Logits, Var]]  # each exp(x - shift): its x, and its shift
-    evens_out: bool = False  # whether a row that is all masked counts as one of equal logits
+    evens_out: bool  # whether a row that is all masked counts as one of equal logits
 
 
 class Idioms(Graph):
@@ -53,7 +53,7 @@ class Idioms(Graph):
         self.shares: set[Var] = set()
 
     def search(self) -> None:
-        """Look for variances, counts of ties and softmaxes."""
+        """Look for variances, ties, counts of ties and softmaxes."""
         for eqn in self.eqns:
             if eqn.primitive.name == "sub" and (squares := self._variance_squares(eqn)) is not None:
                 self.squares.add(squares)
@@ -146,7 +146,7 @@ class Idioms(Graph):
 
     def _logits(self, var: Var) -> Logits:
         eqn = self.makers[var]
-        if eqn.primitive is lax.convert_element_type_p and relabels(eqn) and var.aval.dtype.kind == "f":
+        if eqn.primitive is lax.convert_element_type_p and var.aval.dtype.kind == "f":
             wider = eqn.invars[0]
             if wider.aval.dtype.kind == "f" and wider in self.makers and (found := self._logits(wider)).mask:
                 return found

@@ -21,16 +21,15 @@ def fitted_apart(
     decided = (low == high) | (by_sign & ((low > 0) | (high < 0)))
     if not decided.any() or np.all(low > 0) or np.all(high < 0) or base.degree or base.unmarked is not None:
         return None
-    far = decided & (base.sizes > _FAR * base.sizes[~decided].max(initial=0))
-    known = np.where(far, node(low), 0.0)
+    sizes, values = base.sizes, node(low)
+    far = decided & (sizes > _FAR * sizes[~decided].max(initial=0))
+    known = np.where(far, values, 0.0)
     if not far.any() or not np.isfinite(known).all():
         return None
     passed = far & (((low > 0) & (node is RELU)) | ((high < 0) & (node is _BELOW_ZERO)))
     if decided.all():
-        known = np.where(passed, 0.0, node(low))
-        return tracker.call(lambda x: jnp.where(passed, x, known), base).replace(
-            own_error=np.zeros(base.shape)
-        )
+        result = tracker.call(lambda x: jnp.where(passed, x, values), base)
+        return result.replace(own_error=np.zeros(base.shape))
     usual = (low + high) / 2 if base.runs is None else base.runs[EXACT, 0]
     part = fit(tracker.call(lambda x: jnp.where(far, usual[~decided][0], x), base), node)
     result = tracker.call(lambda x, y: jnp.where(passed, x, jnp.where(far, known, y)), base, part)

@@ -121,16 +121,8 @@ class Rules:
         name, x = eqn.primitive.name, operands[0]
         if name in IDENTITIES:
             return x
-        sign = 1.0 if name.endswith("max") else -1.0
-        if name in EXTREMA:
-            groups = without_losers(self.emit(x), contests(eqn), sign)
-            return self.call(functools.partial(EXPANSIONS[name], eqn, groups=groups), x)
-        if name in ("argmax", "argmin"):
-            operands = (Value.of(without_infinities(self.tracker, self.emit(x), eqn.params["axes"], sign)),)
         if name in EXPANSIONS:
-            if name in LOGIC and eqn.outvars[0].aval.dtype != bool:
-                raise Refusal("it works on the bits of an integer. Use it on booleans")
-            return self.call(functools.partial(EXPANSIONS[name], eqn), *operands)
+            return self._expanded(eqn, *operands)
         if _is_complex(eqn):
             if name == "abs":
                 return self.call(lambda z: jnp.sqrt(z.real**2 + z.imag**2), x)
@@ -149,6 +141,17 @@ class Rules:
             return self._reshape(eqn, x)
         method = getattr(self, f"_on_{name}", None)
         return method(eqn, *operands) if method else None
+
+    def _expanded(self, eqn: JaxprEqn, x: Value, *others: Value) -> Value:
+        name = eqn.primitive.name
+        function, sign = functools.partial(EXPANSIONS[name], eqn), 1.0 if name.endswith("max") else -1.0
+        if name in LOGIC and eqn.outvars[0].aval.dtype != bool:
+            raise Refusal("it works on the bits of an integer. Use it on booleans")
+        if name in EXTREMA:
+            function = functools.partial(function, groups=without_losers(self.emit(x), contests(eqn), sign))
+        elif name in ("argmax", "argmin"):
+            x = Value.of(without_infinities(self.tracker, self.emit(x), eqn.params["axes"], sign))
+        return self.call(function, x, *others)
 
     def _kept(self, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value]:
         """The equation itself, on floats if it was on integers or booleans."""
@@ -385,7 +388,8 @@ class Rules:
     def _on_fitted(self, eqn: JaxprEqn, x: Value) -> Value:
         if not eqn.params["end"]:
             v = self.emit(x)
-            self._outer_gaps += [v.gap] if eqn.params["gap"] else []
+            if eqn.params["gap"]:
+                self._outer_gaps.append(v.gap)
             return Value.of(
                 v.replace(degree=eqn.params["degree"], gap=eqn.params["gap"] or v.gap, between=None)
             )
