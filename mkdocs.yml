@@ -36,7 +36,7 @@ plugins:
             filters:
               - "!^_"
               # Members that the package's own modules share. They are no promise: tests/test_public_names.py reads this.
-              - "!^(blocks|bounds|check|check_level|check_range|collect|core_rank|covers|data_shape|divisor|fetch|flood|lookup|mark_encrypted|narrow|noting|operand|trace_roles|tree_flatten|tree_unflatten)$"
+              - "!^(blocks|bounds|check|check_level|check_range|collect|core_rank|covers|data_shape|divisor|fetch|flood|lookup|mark_encrypted|mark_clear|known_value|key_value|narrow|noting|operand|trace_roles|tree_flatten|tree_unflatten)$"
             inherited_members: true
             merge_init_into_class: true
             separate_signature: true

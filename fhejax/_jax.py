@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 import jax
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import mlir, partial_eval
 
 if TYPE_CHECKING:  # JAX's annotations allow any abstract value, and ours are always arrays
     Var = Any
@@ -155,6 +155,11 @@ def pallas_gpu_options(**options: Any) -> Any:
 def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
     """A jaxpr and its constants. Up to JAX 0.10 only a ClosedJaxpr has them; later there is one class."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def pruned(jaxpr: Any) -> Jaxpr:
+    """Without what no result depends on, inside its loops and calls too. It takes the same operands."""
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]  # type: ignore[return-value]
 
 
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 
+from fhejax.ckks.parameters import Parameters
 from fhejax.ckks.presets import BOOTSTRAPPING, preset
 from fhejax.compiler import blocks
 from fhejax.compiler.analysis import noise
@@ -21,39 +22,47 @@ from fhejax.errors import DepthError, Error, ParameterError, RangeError, Unsuppo
 _SHALLOW = 20  # no chain this short is worth the gigabytes of a bootstrap's keys
 _DEEPEST = 36  # levels of 2^40 in the bootstrap's ring; a loop that needs more is not unrolled
 _HOPELESS = 117  # levels: the largest secure modulus, 3523 bits, holds no more at the least scale
-_MOST_UNROLLED = 256  # turns of a loop that outruns the chain, and whose block is refused
 _FOR_BLOCKS = {"inline", "loops", "approximate", "pack", "bootstraps"}
 
 
 @remembering()
 def run_cheapest(pipeline: Pipeline, compilation: Compilation) -> Compilation:
     """`pipeline.run`, with a block repeated for each loop that outruns the chain, and in the cheapest way found."""
-    try:
-        if (rolled := _with_blocks(pipeline, compilation)) is not None:
-            return rolled
-    except Error as error:
-        longest = max(eqn.params["length"] for eqn in scans(compilation.jaxpr))
-        if longest > _MOST_UNROLLED and not isinstance(error, UnsupportedError):
-            raise
-        reason = f"loops are unrolled, since as repeated blocks {str(error).splitlines()[0]}"
-        return _noted(_unrolled(pipeline, compilation), "inline", reason)
-    return _unrolled(pipeline, compilation)
+    params = compilation.params or preset(BOOTSTRAPPING)
+    able = params.bootstraps and params.depth > loops.LEVEL and set(pipeline.names) >= _FOR_BLOCKS
+    ways = (
+        blocks.candidates(compilation)
+        if able and (compilation.params or compilation.options.security == 128)
+        else []
+    )
+    result, refusals = None, []
+    for single in ways:
+        try:
+            result = _with_blocks(pipeline, compilation, params, single)
+            break
+        except Error as error:
+            hopeless = single is ways[-1] and any(map(blocks.is_long, scans(compilation.jaxpr)))
+            if hopeless and not isinstance(error, UnsupportedError):
+                raise
+            refusals.append(str(error).splitlines()[0])
+    which, result = ("short loops", result) if result else ("loops", _unrolled(pipeline, compilation))
+    if not refusals:
+        return result
+    return _noted(result, "inline", f"{which} are unrolled, since as repeated blocks {refusals[0]}")
 
 
-def _with_blocks(pipeline: Pipeline, compilation: Compilation) -> Compilation | None:
-    """None if every loop fits the chain. Packing a block of one turn shows that, whatever the loop's length."""
-    given, params = compilation.params, compilation.params or preset(BOOTSTRAPPING)
-    able = params.bootstraps and params.depth > loops.LEVEL and (given or compilation.options.security == 128)
-    single = blocks.candidates(compilation) if able and set(pipeline.names) >= _FOR_BLOCKS else {}
-    if not single:
-        return None
+def _with_blocks(
+    pipeline: Pipeline, compilation: Compilation, params: Parameters, single: dict[int, int]
+) -> Compilation | None:
+    """None if these loops fit the chain. Packing a block of one turn shows that, whatever the loop's length."""
+    given = compilation.params
 
     def packed(turns: dict[int, int]) -> Compilation:
         start = compilation.replace(params=params, workspace=compilation.workspace | {"blocks": turns})
         return pipeline.until("pack").run(start)
 
     probe = packed(single)
-    if not (chosen := blocks.outrunning(probe, params.depth if given else _DEEPEST)):
+    if not (chosen := blocks.outrunning(compilation, probe, params.depth if given else _DEEPEST)):
         return None
     alike = chosen == dict.fromkeys((loop.site for loop in probe.workspace["rolled"]), 1)
     kept = probe if alike else packed(chosen)

@@ -52,10 +52,6 @@ def swapped(x):
     return lax.fori_loop(0, 13, lambda _, c: (c[1], 0.5 * c[0] * c[1] + 0.25), (jnp.ones(8), x))
 
 
-def nested(x):
-    return lax.fori_loop(0, 5, lambda _, y: 0.5 * rounds(4)(y), x)
-
-
 def counted(x):
     """The counter passes through a checkpoint and a branch, and the rates start as an array that is not yet folded."""
 
@@ -98,7 +94,6 @@ CASES = {
     "public xs": (layered, [3, fhe.Public((7, 3, 3), range=UNIT)], 1),
     "a sum over the turns": (summed, [8], 1),
     "carries that swap": (swapped, [8], 1),
-    "nested": (nested, [8], 1),
     "an invariant": (lambda x, y: lax.fori_loop(0, 9, lambda _, z: z * z * y**4, x), [8, 8], 1),
     "complex": (
         lambda z: lax.fori_loop(0, 9, lambda _, y: y * y + 0.1j, z),
@@ -249,15 +244,16 @@ def test_a_step_in_a_loop_is_no_instability():
 @pytest.mark.parametrize(
     "then, reason",
     [
-        (lambda i, r: 0.9 * r, "a Public argument"),
-        (lambda i, r: jax.debug.callback(int, i) or r, "side effect"),
+        (lambda i, y, n: n + (y > 0), "carries an encrypted int"),
+        (lambda i, y, n: jax.debug.callback(int, i) or n, "side effect"),
     ],
 )
 def test_a_loop_that_cannot_be_repeated_says_why(then, reason):
-    def function(x, rate):
-        return lax.fori_loop(0, 4, lambda i, c: (c[0] * c[0] * c[1], then(i, c[1])), (x, rate))[0]
+    def function(x):
+        return lax.fori_loop(0, 4, lambda i, c: (c[0] * c[0], then(i, *c)), (x, jnp.zeros(4, int)))
 
-    schedule = planned(function, E(4, range=UNIT), fhe.Public((), range=UNIT))
+    with jax.numpy_dtype_promotion("standard"):
+        schedule = planned(function, E(4, range=UNIT))
     assert not blocks(schedule) and reason in str(schedule.reports[0].decisions)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fhejax._jax import Jaxpr, JaxprEqn, Var
+from fhejax.compiler.analysis.clear_loops import through_scan
 from fhejax.compiler.analysis.intervals import Ball, through_clear, through_slots
 from fhejax.compiler.analysis.sampling import largest_sampled
 from fhejax.compiler.compilation import Compilation
@@ -61,7 +62,7 @@ class Bounds:
         elif eqn.primitive in loops.MARKERS:
             results = [carried(eqn) if eqn.primitive in (loops.turn_p, loops.carry_p) else balls[0]]
         else:
-            results = through_clear(eqn, *balls)
+            results = (through_scan if eqn.primitive.name == "scan" else through_clear)(eqn, *balls)
         return results if eqn.primitive.multiple_results else results[0]
 
     def _operand(self, var: Var, ball: Ball | None) -> Ball | None:

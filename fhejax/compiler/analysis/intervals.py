@@ -93,7 +93,21 @@ def through_slots(eqn: JaxprEqn, *operands: Ball) -> Ball:
     return Ball(centre, np.abs(compute(eqn, *(ball.radius for ball in operands))))
 
 
-_MONOTONE = ("exp", "exp2", "expm1", "log", "log1p", "sqrt", "rsqrt", "tanh", "logistic", "erf", "erfc")
+_MONOTONE = (
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log1p",
+    "sqrt",
+    "rsqrt",
+    "tanh",
+    "logistic",
+    "erf",
+    "erfc",
+    "erf_inv",
+)
+_BITS = ("shift_right_logical", "or", "bitcast_convert_type")
 _INCREASING = ("max", "min", "clamp", "floor", "ceil", "round", "sign", "reduce_max", "reduce_min")
 _SUMS = ("add", "add_any", "reduce_sum", "cumsum", "reduce_window_sum", "copy", "stop_gradient")
 
@@ -102,6 +116,8 @@ def through_clear(eqn: JaxprEqn, *operands: Ball | None) -> list[Ball | None]:
     """The balls of a clear equation's results; None where nothing is known."""
     name, aval = eqn.primitive.name, eqn.outvars[0].aval
     known = [ball for ball in operands if ball is not None]
+    if name == "random_bits":
+        return [Ball.between(np.zeros(aval.shape), np.iinfo(aval.dtype).max)]
     if any(is_random_key(var.aval) for var in (*eqn.invars, *eqn.outvars)):
         return [None] * len(eqn.outvars)
     if aval.dtype == bool or name in ("sin", "cos"):
@@ -115,6 +131,8 @@ def through_clear(eqn: JaxprEqn, *operands: Ball | None) -> list[Ball | None]:
         return [None] * len(eqn.outvars)
     if name in MOVES:
         return _move(eqn, known)
+    if name in _BITS:
+        return [_bits(eqn, *known)]
     result = _integers(eqn, *known) if aval.dtype.kind in "iu" else _arithmetic(eqn, *known)
     return [result and Ball(*(np.broadcast_to(part, aval.shape) for part in result))] * len(eqn.outvars)
 
@@ -169,6 +187,23 @@ def _integers(eqn: JaxprEqn, *balls: Ball) -> Ball | None:
     return Ball.between(low, high) if np.all((limits.min <= low) & (high <= limits.max)) else None
 
 
+def _bits(eqn: JaxprEqn, x: Ball, *others: Ball) -> Ball | None:
+    """The steps by which jax.random turns unsigned bits into a float between 1 and 2."""
+    words, aval = eqn.invars[0].aval, eqn.outvars[0].aval
+    if words.dtype.kind != "u" or words.shape != aval.shape or any(y.radius.any() for y in others):
+        return None
+    low, high = x.ends
+    if eqn.primitive.name == "shift_right_logical":
+        low, high = (np.floor(end / 2.0 ** others[0].centre) for end in (low, high))
+    elif eqn.primitive.name == "or":
+        low, high = np.maximum(low, others[0].centre), high + others[0].centre
+    elif aval.dtype.kind == "f" and np.all(high < np.array(np.inf, aval.dtype).view(words.dtype)):
+        low, high = (np.asarray(end).astype(words.dtype).view(aval.dtype) for end in (low, high))
+    else:
+        return None
+    return Ball.between(np.broadcast_to(low, aval.shape), np.broadcast_to(high, aval.shape))
+
+
 def _arithmetic(eqn: JaxprEqn, x: Ball, *others: Ball) -> Ball | None:
     name, balls = eqn.primitive.name, (x, *others)
 
@@ -201,6 +236,9 @@ def _arithmetic(eqn: JaxprEqn, x: Ball, *others: Ball) -> Ball | None:
     if name == "rem" and np.all(np.abs(others[0].centre) > others[0].radius):
         limit = others[0].sizes
         return Ball.between(np.clip(x.ends[0], -limit, 0), np.clip(x.ends[1], 0, limit))
+    if name == "pow" and np.all(x.ends[0] > 0):  # monotone in each operand
+        corners = np.broadcast_arrays(*(base**power for base in x.ends for power in others[0].ends))
+        return Ball.between(np.min(corners, 0), np.max(corners, 0)) if np.isfinite(corners).all() else None
     if name == "abs":
         return Ball.between(np.maximum(np.abs(x.centre) - x.radius, 0), x.sizes)
     if name in _MONOTONE + _INCREASING:

@@ -76,6 +76,8 @@ class Carries:
         self.sources: dict[Name, Any] = {}
         self._inside, self._narrowed = loops.membership(eqns) if self.counts else {}, set[Tracked]()
         self._first: dict[Name, Span] = {}
+        self._starts: dict[Name, Var] = {}
+        self._added: dict[Name, Span] = {}  # to a plain sum, over all turns
         self._errors: dict[Name, float] = {}
 
     def apply(self, eqn: JaxprEqn, operands: list[Value]) -> Value | None:
@@ -149,7 +151,11 @@ class Carries:
     def _carry(self, eqn: JaxprEqn, first: Tracked) -> Tracked:
         """Its error starts at zero: the loop's gains account for what earlier turns have left."""
         self._note_error(name := name_of(eqn), first)
-        self._first[name], self.sources[name] = _span(first), eqn.source_info
+        self._first[name], self._starts[name], self.sources[name] = (
+            _span(first),
+            eqn.invars[0],
+            eqn.source_info,
+        )
         span = (
             UNBOUNDED if self.moments else hull(self._first[name], self.guesses.get(name, self._first[name]))
         )
@@ -182,12 +188,16 @@ class Carries:
         if name[0] < len(self.rolled) and name[1] >= self.rolled[name[0]].stacked:
             return hull(self._first[name], *terms)
         low, high = self.counts[name[0]] * np.array(hull((0, 0), np.sum([(0, 0), *terms], axis=0)))
+        self._added[name] = low, high
         return self._first[name][0] + low, self._first[name][1] + high
 
     def _terms(self, var: Var, name: Name, depth: int) -> list[Span] | None:
         eqn = self.makers.get(var) if variables([var]) else None
         if eqn is not None and eqn.primitive is loops.carry_p and name_of(eqn) == name:
             return []
+        if eqn is not None and eqn.primitive is loops.last_p and (inner := name_of(eqn)) in self._added:
+            rest = self._terms(self._starts[inner], name, depth + 1)
+            return None if rest is None else [*rest, self._added[inner]]
         if eqn is None or eqn.primitive.name not in ("add", "add_any", "sub") or depth > _MOST_TERMS:
             return None
         for side in (0,) if eqn.primitive.name == "sub" else (0, 1):

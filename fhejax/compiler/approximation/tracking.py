@@ -13,6 +13,7 @@ from jax import lax
 
 from fhejax._jax import JaxprEqn, eagerly, is_random_key, open_jaxpr
 from fhejax.compiler.analysis.bounds import declared
+from fhejax.compiler.analysis.clear_loops import through_scan
 from fhejax.compiler.analysis.intervals import Ball, through_array
 from fhejax.compiler.analysis.simulate import is_clear
 from fhejax.compiler.approximation import swamping
@@ -143,7 +144,10 @@ class Tracker:
         xs = [v.x if is_random_key(v.x) else v.cast(var.aval.dtype).x for v, var in pairs]
         result = fold_equation(self.rewriter, eqn, *xs)
         if result is not NotImplemented:
-            return [constant(x) for x in as_list(eqn, result)]
+            return [
+                Tracked(x, None, known=self.rewriter.known_value(x)) if is_random_key(x) else constant(x)
+                for x in as_list(eqn, result)
+            ]
         result = self.rewriter.keep(eqn, *xs)
         if not eqn.outvars:
             return []
@@ -158,7 +162,8 @@ class Tracker:
                 for x in as_list(eqn, result)
             ]
         with np.errstate(all="ignore"):
-            balls = through_array(eqn, *(v.ball for v in operands))
+            through = through_scan if eqn.primitive.name == "scan" else through_array
+            balls = through(eqn, *(v.ball for v in operands))
             columns = zip(
                 as_list(eqn, result), balls, _errors(eqn, operands), _runs(eqn, operands), strict=True
             )
@@ -211,15 +216,18 @@ def _runs(eqn: JaxprEqn, operands: Sequence[Tracked]) -> list[Any]:
         return [None] * len(eqn.outvars)
     if (found := _runs_in_numpy(eqn, operands)) is not None:
         return [found]
-    arrays: list[Any] = [v.known if v.runs is None else v.runs.reshape(-1, *v.shape) for v in operands]
     function = functools.partial(rebind, in_double(eqn))
+    types = [widened(var.aval.dtype) for var in eqn.invars]
     if eqn.primitive.name in SCATTER_SUMS:
         function = functools.partial(scatter_sum, eqn)
+    elif eqn.primitive.name in ("scan", "bitcast_convert_type"):  # on clear values, and in their own types
+        types = [var.aval.dtype for var in eqn.invars]
+        function = functools.partial(rebind, eqn)
     elif any(isinstance(p, jax.extend.core.Jaxpr | jax.extend.core.ClosedJaxpr) for p in eqn.params.values()):
         return [None] * len(eqn.outvars)  # its body is typed, so it cannot be widened
     with eagerly():
-        pairs = zip(arrays, eqn.invars, strict=True)
-        arrays = [x if is_random_key(x) else x.astype(widened(var.aval.dtype)) for x, var in pairs]
+        arrays: list[Any] = [v.known if v.runs is None else v.runs.reshape(-1, *v.shape) for v in operands]
+        arrays = [x if is_random_key(x) else x.astype(dtype) for x, dtype in zip(arrays, types, strict=True)]
         results = jax.vmap(function, tuple(None if v.runs is None else 0 for v in operands))(*arrays)
         shaped = (x if is_random_key(x) else np.asarray(x) for x in as_list(eqn, results))
         return [x.reshape(*sampled[0].shape[:2], *x.shape[1:]) for x in shaped]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fhejax._jax import JaxprEqn, eagerly, x64
+from fhejax._jax import JaxprEqn, eagerly, is_random_key, x64
 from fhejax.compiler.ir import slots
 from fhejax.compiler.ir.evaluate import rebind
 
@@ -63,7 +63,7 @@ def compute(eqn: JaxprEqn, *operands: Any) -> Any:
     """The equation's result, or the list of its results."""
     if eqn.primitive in slots.DIALECT:
         return eqn.primitive.impl(*operands, **eqn.params)
-    if (function := _NUMPY.get(eqn.primitive.name)) is not None:
+    if (function := _NUMPY.get(eqn.primitive.name)) and not any(map(is_random_key, operands)):
         with np.errstate(all="ignore"):
             return np.asarray(function(*map(np.asarray, operands), **eqn.params))
     with eagerly(), on_host():

@@ -2,13 +2,15 @@
 
 A program stays one flat list of equations, in which a loop's block appears once. Markers say where values enter and
 leave it, and the block is whatever depends on them. So a pass that visits each equation needs to know nothing of
-loops, and only code that computes a program's values has to repeat the block, with `run_repeating`.
+loops, and only code that computes a program's values has to repeat the block, with `run_repeating`. A loop whose block
+reads a value of another's lies inside that one, and ends first.
 """
 
 import dataclasses
 import functools
+import math
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,6 +26,7 @@ from fhejax.compiler.ir.source import where
 
 LEVEL = 1  # of every carried ciphertext: the lowest from which values of any size can be bootstrapped
 _UNSTABLE = 16  # a gain of this many times the count is more than errors that add up
+_DEEPEST = 32  # loops, one inside the other
 
 # turn[loop, count](): how many times the block has run. It is clear.
 turn_p = define("loop_turn", lambda **_: ShapedArray((), np.dtype(np.int32)))
@@ -45,7 +48,7 @@ State = dict[tuple[int, int], Any]  # by place: which carried array, and which o
 class Loop:
     """A block with its markers. It passes for one equation, whose results are those of its `lasts`."""
 
-    block: tuple[JaxprEqn, ...]
+    block: tuple[Any, ...]  # equations, and the loops inside this one
     lasts: tuple[JaxprEqn, ...]
 
     primitive = types.SimpleNamespace(name="loop", multiple_results=True)
@@ -65,6 +68,11 @@ class Loop:
         """The user's line."""
         return self.lasts[0].source_info
 
+    @property
+    def inner(self) -> list["Loop"]:
+        """The loops directly inside it."""
+        return [part for part in self.block if isinstance(part, Loop)]
+
     @functools.cached_property
     def invars(self) -> list[Var]:
         """What the block reads from before the loop."""
@@ -82,7 +90,7 @@ class Loop:
         return {e.params["place"]: read(values, e.invars[0]) for e in self.block if e.primitive in CARRIES}
 
     def turn(self, visit: Visit, operands: Sequence[Any], index: Any, state: State) -> State:
-        """The carries after one more turn."""
+        """The carries after one more turn. `visit` also gets each inner loop, as one equation."""
 
         def step(eqn: JaxprEqn, *values: Any) -> Any:
             if eqn.primitive is turn_p:
@@ -92,6 +100,10 @@ class Loop:
         values = dict(zip(self.invars, operands, strict=True))
         run(self.block, step, values, self.nexts.values())
         return {place: values[var] for place, var in self.nexts.items()}
+
+    def results(self, state: State) -> list[Any]:
+        """The values of `outvars`, from the carries after the last turn."""
+        return [state[eqn.params["place"]] for eqn in self.lasts]
 
     def repeat(self, turn: Callable[[Any, Any], Any], state: Any) -> Any:
         """`turn(index, state)` as a JAX loop. The index has the marker's type, which `fori_loop` does not keep."""
@@ -128,39 +140,67 @@ def instability(eqns: Iterable[JaxprEqn]) -> str:
     return ""
 
 
-def membership(eqns: Iterable[JaxprEqn]) -> dict[Var, int]:
-    """The loop of each value that is computed anew in every turn."""
-    loops: dict[Var, int] = {}
-    for eqn in (eqn for eqn in eqns if eqn.primitive not in LASTS):
-        inherited = (loops[var] for var in variables(eqn.invars) if var in loops)
-        if (loop := eqn.params["loop"] if eqn.primitive in MARKERS else next(inherited, None)) is not None:
-            loops.update(dict.fromkeys(eqn.outvars, loop))
-    return loops
+def membership(eqns: Sequence[JaxprEqn]) -> dict[Var, tuple[int, ...]]:
+    """The loops of each value that is computed anew in every turn, from the outermost inwards."""
+    if not any(eqn.primitive in MARKERS for eqn in eqns):
+        return {}
+    ends = {e.params["loop"]: i for i, e in reversed(list(enumerate(eqns))) if e.primitive in LASTS}
+
+    def end(loop: int) -> tuple[int, int]:
+        return ends.get(loop, -1), loop
+
+    innermost: dict[Var, int] = {}
+    around: dict[int, set[int]] = {}  # the other loops whose values a block reads
+    for eqn in eqns:
+        if eqn.primitive in LASTS:
+            found = around.get(eqn.params["loop"], set())
+        else:
+            found = {innermost[var] for var in variables(eqn.invars) if var in innermost}
+            found |= {eqn.params["loop"]} if eqn.primitive in MARKERS else set()
+        if found:
+            own = min(found, key=end)
+            around.setdefault(own, set()).update(found - {own})
+            innermost.update(dict.fromkeys(eqn.outvars, own))
+    paths: dict[int, tuple[int, ...]] = {}
+    for loop in sorted(around, key=end, reverse=True):
+        outer = min(around[loop], key=end, default=-1)
+        paths[loop] = (*paths.get(outer, ()), loop)
+    return {var: paths[loop] for var, loop in innermost.items()}
 
 
 def repetitions(eqns: Sequence[JaxprEqn]) -> list[int]:
     """How many times each equation runs."""
     counts = {eqn.params["loop"]: eqn.params["count"] for eqn in eqns if eqn.primitive in LASTS}
-    loops = membership(eqns) if counts else {}
-    return [counts.get(loops.get(eqn.outvars[0]), 1) if eqn.outvars else 1 for eqn in eqns]
+    paths = membership(eqns)
+    return [math.prod(counts.get(loop, 1) for loop in _path(eqn, paths)) for eqn in eqns]
+
+
+def _path(eqn: JaxprEqn, paths: dict[Var, tuple[int, ...]]) -> tuple[int, ...]:
+    return paths.get(eqn.outvars[0], ()) if eqn.outvars else ()
 
 
 def nest(eqns: Sequence[JaxprEqn]) -> Sequence[Any]:
     """The equations, with each loop's gathered into a `Loop`."""
     if not has_loops(eqns):
         return eqns
-    loops, nested = membership(eqns), list[Any]()
-    blocks: dict[int, list[JaxprEqn]] = {}
+    paths, blocks = membership(eqns), dict[int | None, list[Any]]()
     for eqn in eqns:
+        part: Any = eqn
         if eqn.primitive in LASTS:
-            if (block := blocks.pop(number := eqn.params["loop"], None)) is not None:
-                lasts = (e for e in eqns if e.primitive in LASTS and e.params["loop"] == number)
-                nested.append(Loop(tuple(block), tuple(lasts)))
-        elif eqn.outvars and eqn.outvars[0] in loops:
-            blocks.setdefault(loops[eqn.outvars[0]], []).append(eqn)
-        else:
-            nested.append(eqn)
-    return nested
+            if (block := blocks.pop(number := eqn.params["loop"], None)) is None:
+                continue
+            lasts = (e for e in eqns if e.primitive in LASTS and e.params["loop"] == number)
+            part = Loop(tuple(block), tuple(lasts))
+        blocks.setdefault((None, *_path(eqn, paths))[-1], []).append(part)
+    return blocks.get(None, [])
+
+
+def every(nested: Iterable[Any]) -> Iterator[Loop]:
+    """The loops among what `nest` gave, each before those inside it."""
+    for part in nested:
+        if isinstance(part, Loop):
+            yield part
+            yield from every(part.block)
 
 
 def run_repeating(
@@ -174,12 +214,12 @@ def run_repeating(
     def outer(loop: Any, *operands: Any) -> Any:
         if not isinstance(loop, Loop):
             return visit(loop, *operands)
-        state, turn = loop.start(operands), functools.partial(loop.turn, visit, operands)
+        state, turn = loop.start(operands), functools.partial(loop.turn, outer, operands)
         if staged:
             state = loop.repeat(turn, loop.typed(state))
         for index in range(0 if staged else loop.count):
             state = turn(np.int32(index), state)
-        return [visit(eqn, state[eqn.params["place"]]) for eqn in loop.lasts]
+        return list(map(visit, loop.lasts, loop.results(state)))
 
     run(nest(eqns), outer, values, keep)
 
@@ -188,24 +228,29 @@ def malformed(eqns: Sequence[JaxprEqn], results: Iterable[Any]) -> list[str]:
     """What is wrong with a program's markers."""
     if not any(eqn.primitive in MARKERS for eqn in eqns):
         return []
-    loops, found = membership(eqns), []
-    counts: dict[int, int] = {}
+    paths, found = membership(eqns), []
+    counts: dict[int, int] = {}  # of the loops that have ended
     places = {
         kind: [(e.params["loop"], e.params["place"]) for e in eqns if e.primitive in kind]
         for kind in (CARRIES, NEXTS, LASTS)
     }
     for eqn in eqns:
-        inside = {loops[var] for var in (*variables(eqn.invars), *eqn.outvars) if var in loops}
+        own = eqn.params["loop"] if eqn.primitive in MARKERS else None
+        read = {paths[var][-1] for var in variables(eqn.invars) if var in paths}
         if eqn.primitive in LASTS:
             count = eqn.params["count"]
             if count < 1 or counts.setdefault(eqn.params["loop"], count) != count:
-                found.append(f"loop {eqn.params['loop']} needs one count of 1 or more")
-        elif len(inside) > 1 or not inside.isdisjoint(counts):
-            found.append(f"a value of loop {min(inside)} is read outside it")
-        if eqn.primitive in CARRIES and not loops.keys().isdisjoint(variables(eqn.invars)):
-            found.append(f"a carry of loop {eqn.params['loop']} starts from a value inside a loop")
-    if not loops.keys().isdisjoint(variables(results)):
+                found.append(f"loop {own} needs one count of 1 or more")
+        elif strays := [loop for loop in counts if loop == own or loop in read]:
+            found.append(f"a value of loop {strays[0]} is read outside it")
+        elif own is not None and (inner := _path(eqn, paths)[-1]) != own:
+            found.append(f"a value of loop {inner} is read outside it")
+        if eqn.primitive in CARRIES and own in read:
+            found.append(f"a carry of loop {own} starts from a value inside that loop")
+    if not paths.keys().isdisjoint(variables(results)):
         found.append("a result is read inside a loop, and needs its `loop_last`")
+    if max(map(len, paths.values()), default=0) > _DEEPEST:
+        found.append(f"loops lie more than {_DEEPEST} deep inside each other")
     unmatched = {*places[CARRIES], *places[LASTS]} - {*places[NEXTS]}
     unmatched |= {at for at in places[NEXTS] if places[NEXTS].count(at) > 1}
     return found + [

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 
-from fhejax._jax import Jaxpr, JaxprEqn, Var, ambient_mesh, is_random_key, is_traced, open_jaxpr, x64
+from fhejax._jax import Jaxpr, JaxprEqn, Var, ambient_mesh, eagerly, is_random_key, is_traced, open_jaxpr, x64
 from fhejax.compiler.compilation import Compilation, Report, compilation_of, frozen
 from fhejax.compiler.ir import slots
 from fhejax.compiler.ir.evaluate import as_list, evaluate, rebind, variables
@@ -54,7 +54,9 @@ class Rewriter:
         self._serial: collections.Counter[str] = collections.Counter()
         # By id, each with the value itself, which keeps the id from being reused.
         self._constants: dict[int, tuple[Any, Any]] = {}
+        self._keys: dict[int, tuple[Any, Any]] = {}
         self._encrypted: dict[int, Any] = {}
+        self._clear: dict[int, Any] = {}
         self._named: dict[int, tuple[Any, str]] = {}
         self._made: dict[int, tuple[Any, Made]] = {}
 
@@ -65,6 +67,18 @@ class Rewriter:
         known = self._constants.get(id(x))
         return None if known is None else np.asarray(known[1])
 
+    def known_value(self, x: Any) -> Any:
+        """As `constant`, and also for a random key that `key_value` gave."""
+        return self._keys.get(id(x), (x, None))[1] if is_random_key(x) else self.constant(x)
+
+    def key_value(self, known: Any) -> Any:
+        """The value of a random key that is known now. A material holds its words."""
+        with eagerly():
+            words = np.asarray(jax.random.key_data(known))
+        value = jax.random.wrap_key_data(self.material("key", words), impl=jax.random.key_impl(known))
+        self._keys[id(value)] = value, known
+        return value
+
     def is_encrypted(self, x: Any) -> bool:
         """Whether x is an encrypted array, or slots that stand for a ciphertext."""
         return id(x) in self._encrypted
@@ -72,6 +86,10 @@ class Rewriter:
     def mark_encrypted(self, x: Any) -> None:
         """Record that x is encrypted, whatever it was made from."""
         self._encrypted[id(x)] = x
+
+    def mark_clear(self, x: Any) -> None:
+        """Record that x is clear, though the call that gives it has encrypted operands."""
+        self._clear[id(x)] = x
 
     def material(self, name: str, array: Any) -> Any:
         """Store `array` under `name`, numbered if that is taken, and return the value that reads it."""
@@ -133,7 +151,8 @@ class Rewriter:
             encrypted = source or any(map(self.is_encrypted, operands))
         if encrypted:
             traced = filter(is_traced, as_list(eqn, result))  # not a pass's own forms, which are large
-            self._encrypted.update((id(x), x) for x in traced if self.constant(x) is None)
+            fresh = (x for x in traced if id(x) not in self._clear and self.known_value(x) is None)
+            self._encrypted.update((id(x), x) for x in fresh)
 
     def _read_material(self, name: str, eqn: JaxprEqn | None = None) -> Any:
         array = self.materials.get(name)

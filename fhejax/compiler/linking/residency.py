@@ -26,19 +26,23 @@ class Itinerary:
     def __init__(self, eqns: Sequence[JaxprEqn], holders: Mapping[Var, Sequence[int]]) -> None:
         self.steps: list[tuple[int, ...]] = []
         self.positions: dict[int, int] = {}  # by an equation's id
-        self._blocks: list[range] = []  # for each step, those of its loop
-        for part in loops.nest(eqns):
-            start = len(self.steps)
-            for eqn in part.block if isinstance(part, loops.Loop) else [part]:
-                if read := tuple({k: None for var in variables(eqn.invars) for k in holders.get(var, ())}):
-                    self.positions[id(eqn)] = len(self.steps)
-                    self.steps.append(read)
-            block = range(start, len(self.steps)) if isinstance(part, loops.Loop) else range(0)
-            self._blocks += [block] * (len(self.steps) - start)
+        self._blocks: list[range] = []  # for each step, those of its innermost loop
+        self._add(loops.nest(eqns), holders)
         self._uses: dict[int, list[int]] = {}
         for position, step in enumerate(self.steps):
             for material in step:
                 self._uses.setdefault(material, []).append(position)
+
+    def _add(self, parts: Sequence[Any], holders: Mapping[Var, Sequence[int]]) -> None:
+        for part in parts:
+            start = len(self.steps)
+            if isinstance(part, loops.Loop):
+                self._add(part.block, holders)
+                self._blocks[start:] = [x or range(start, len(self.steps)) for x in self._blocks[start:]]
+            elif read := tuple({k: None for var in variables(part.invars) for k in holders.get(var, ())}):
+                self.positions[id(part)] = start
+                self.steps.append(read)
+                self._blocks.append(range(0))
 
     def after(self, position: int) -> int:
         """The step that most likely follows: a block repeats, and so does the program, for a batch."""

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+
 from fhejax._jax import JaxprEqn, is_random_key
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir.concrete import compute
@@ -20,10 +22,11 @@ def fold_equation(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     ours = eqn.primitive.name in PRIMITIVES and eqn.primitive not in (roll_p, sparse_map_p)
     if ours or isinstance(eqn.primitive, Operation) or eqn.effects:
         return NotImplemented
-    known = [rewriter.constant(x) for x in operands]
-    if any(x is None for x in known) or any(is_random_key(var.aval) for var in eqn.outvars):
+    known = [rewriter.known_value(x) for x in operands]
+    if any(x is None for x in known):
         return NotImplemented
     try:
-        return compute(eqn, *known)
+        result = compute(eqn, *known)
     except NotImplementedError:  # a primitive that cannot be evaluated
         return NotImplemented
+    return jax.tree.map(lambda x: rewriter.key_value(x) if is_random_key(x) else x, result)

@@ -1,6 +1,7 @@
 """Flattening calls, loops and branches into one list of equations."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from fhejax._jax import JaxprEqn, is_random_key, open_jaxpr, scan_counts
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir import hints, marks
 from fhejax.compiler.ir.concrete import compute
-from fhejax.compiler.ir.evaluate import CALLS, at, callee, evaluate
+from fhejax.compiler.ir.evaluate import CALLS, at, callee, equations, evaluate
 from fhejax.compiler.ir.primitives import roll_p
 from fhejax.compiler.ir.rewrite import Kept, Rewriter, rewrite
 from fhejax.compiler.ir.source import is_library, where
@@ -23,8 +24,10 @@ from fhejax.compiler.passes import rolling
 from fhejax.compiler.passes.dead_code import sweep
 from fhejax.compiler.passes.fold import fold_equation
 from fhejax.errors import InputError, UnsupportedError
+from fhejax.ring.primitive import Operation
 
 _MAX_TURNS = 100_000
+_MAX_CLEAR_TURNS = 256  # a longer scan of clear values stays one equation
 _expansions: dict[str, Callable[..., Any]] = {}
 
 
@@ -52,9 +55,21 @@ def inline(compilation: Compilation) -> Compilation:
 def tidy(compilation: Compilation) -> Compilation:
     """For a pass that has called jax.numpy: flatten those calls, and drop what it left unused."""
     compilation = sweep(compilation)
-    if any(eqn.primitive.name in _RULES for eqn in compilation.jaxpr.eqns):
-        return sweep(rewrite(compilation, {}, default=_rule).replace(reports=compilation.reports))
-    return compilation
+    if not any(eqn.primitive.name in _RULES for eqn in compilation.jaxpr.eqns):
+        return compilation
+
+    def scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
+        return NotImplemented if _is_clear(rewriter, eqn, operands) else _scan(rewriter, eqn, *operands)
+
+    return sweep(rewrite(compilation, {"scan": scan}, default=_rule).replace(reports=compilation.reports))
+
+
+def _is_clear(rewriter: Rewriter, eqn: JaxprEqn, operands: Any) -> bool:
+    """Whether a call works on plain arrays alone, with only what JAX itself can compute."""
+    inside = (step.primitive for step in equations(open_jaxpr(eqn.params["jaxpr"])[0]))
+    ours = any(isinstance(x, Operation) or x.name in (*_expansions, "opaque", "key") for x in inside)
+    residues = any(var.aval.dtype == np.uint64 for var in eqn.invars)
+    return not (ours or residues or eqn.effects or any(map(rewriter.is_encrypted, operands)))
 
 
 def _rule(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
@@ -85,7 +100,10 @@ def _enter(rewriter: Rewriter, closed: Any, *operands: Any, keep_line: bool = Fa
         return result
 
     constants = [x if is_random_key(x) or isinstance(x, jax.core.Tracer) else np.array(x) for x in constants]
-    return evaluate(jaxpr, visit, [*constants, *operands])
+    results = evaluate(jaxpr, visit, [*constants, *operands])
+    for x in itertools.filterfalse(rewriter.is_encrypted, results):
+        rewriter.mark_clear(x)
+    return results
 
 
 def _expand(rewriter: Rewriter, eqn: JaxprEqn, function: Callable[..., Any], operands: Any) -> Any:
@@ -167,12 +185,14 @@ def _shifts(rewriter: Rewriter, closed: Any, operands: Any) -> tuple[int, ...] |
     return shifts if np.array_equal(landed, np.roll(labels, shifts, tuple(range(labels.ndim)))) else None
 
 
-def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> list[Any]:
+def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     if (rolled := rolling.roll(rewriter, eqn, operands, functools.partial(_enter, rewriter))) is not None:
         return rolled
     fixed, carried = scan_counts(eqn)
     carry, stacked = operands[fixed : fixed + carried], operands[fixed + carried :]
     turns = range(eqn.params["length"])
+    if len(turns) > _MAX_CLEAR_TURNS and _is_clear(rewriter, eqn, operands):
+        return fold_equation(rewriter, eqn, *operands)
     if len(turns) > _MAX_TURNS:
         return NotImplemented
 
@@ -192,7 +212,10 @@ def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> list[Any]:
 
     def gather(column: int, aval: Any) -> Any:
         parts = [lax.expand_dims(rewriter.operand(outputs[i][column]), (0,)) for i in turns]
-        return lax.concatenate(parts, 0) if parts else np.zeros(aval.shape, aval.dtype)
+        rows = lax.concatenate(parts, 0) if parts else np.zeros(aval.shape, aval.dtype)
+        if not any(rewriter.is_encrypted(outputs[i][column]) for i in turns):
+            rewriter.mark_clear(rows)
+        return rows
 
     return [*carry, *(gather(k, var.aval) for k, var in enumerate(eqn.outvars[carried:]))]
 

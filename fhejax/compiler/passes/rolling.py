@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fhejax._jax import Jaxpr, JaxprEqn, eagerly, is_random_key, open_jaxpr, scan_counts
+from fhejax._jax import Jaxpr, JaxprEqn, eagerly, is_random_key, open_jaxpr, pruned, scan_counts
 from fhejax.compiler.ir import loops
 from fhejax.compiler.ir.concrete import compute, on_host
 from fhejax.compiler.ir.evaluate import CALLS, callee, evaluate, rebind, variables
@@ -59,7 +59,7 @@ def roll(rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Any], enter: Ente
     if site is None:
         return None
     scan, blocks = _Scan(rewriter, eqn, operands, enter), rewriter.workspace.get("blocks", {})
-    if ENCRYPTED not in scan.roles[: scan.carried]:
+    if ENCRYPTED not in scan.roles:
         return None
     if obstacle := scan.obstacle():
         note = f"the loop at {where(eqn.source_info)} is unrolled however deep it is, since {obstacle}"
@@ -71,10 +71,7 @@ def roll(rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Any], enter: Ente
         *rewriter.workspace.get("rolled", ()),
         Rolled(site, scan.length, scan.roles[: scan.carried].count(ENCRYPTED)),
     )
-    rewriter.workspace["blocks"] = {}  # loops inside this one are unrolled
-    results = scan.rolled(len(rolled) - 1, blocks[site])
-    rewriter.workspace["blocks"] = blocks
-    return results
+    return scan.rolled(len(rolled) - 1, blocks[site])
 
 
 def _constants(rewriter: Rewriter, values: Sequence[Any], primitives: set[Any]) -> list[np.ndarray | None]:
@@ -128,7 +125,11 @@ def _scan_roles(eqn: JaxprEqn, given: Sequence[int]) -> list[int]:
 
 
 class _Scan:
-    """Encrypted carries are carried. Clear ones are computed now for every turn, and are then read like `xs`."""
+    """Encrypted carries are carried. Clear ones are computed ahead for every turn, and are then read like `xs`.
+
+    That is now for those that are known. The others, such as one that starts from a turn of an outer loop, come from a
+    clear scan in the program.
+    """
 
     def __init__(self, rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Any], enter: Enter) -> None:
         self.rewriter, self.eqn, self.operands, self.enter = rewriter, eqn, operands, enter
@@ -144,7 +145,8 @@ class _Scan:
             v for x in jaxprs for atoms in (x.outvars, *(e.invars for e in x.eqns)) for v in variables(atoms)
         }
         self.roles = [
-            role if self._matters(k, read) else UNUSED for k, role in enumerate(_scan_roles(eqn, given))
+            max(role, PUBLIC) if is_random_key(var.aval) else role if self._matters(k, read) else UNUSED
+            for k, (role, var) in enumerate(zip(_scan_roles(eqn, given), eqn.outvars, strict=True))
         ]
 
     def _matters(self, k: int, read: set[Any]) -> bool:
@@ -161,22 +163,18 @@ class _Scan:
             return "it has a side effect, such as jax.debug.print"
         for k, (role, var) in enumerate(zip(self.roles, self.eqn.outvars, strict=True)):
             verb = "carries" if k < self.carried else "stacks"
-            if is_random_key(var.aval):
-                return f"it {verb} a random key"
-            if role == PUBLIC:
-                return f"it {verb} a clear value that depends on a Public argument or a random key"
             if role == ENCRYPTED and not jnp.issubdtype(var.aval.dtype, jnp.inexact):
                 return f"it {verb} an encrypted {var.aval.dtype}, and not a float"
             if role != UNUSED and not var.aval.size:
                 return f"it {verb} an empty array"
-            if role == KNOWN and k < self.carried and var.aval.size * self.length > _MAX_TABLE:
+            if role in (KNOWN, PUBLIC) and k < self.carried and var.aval.size * self.length > _MAX_TABLE:
                 return f"a clear carry has over {_MAX_TABLE} entries in all its turns"
         return None
 
     def rolled(self, number: int, turns: int) -> list[Any]:
         """The first few turns, and then a block of `turns` as often as it fits."""
         count, first = divmod(self.length, turns)
-        tables, results = self._clear_run()
+        tables, results = self._clear_results()
         places = [k for k, role in enumerate(self.roles) if role == ENCRYPTED]
         # An encrypted `ys` is carried too, and each turn adds its row.
         state = {
@@ -210,16 +208,19 @@ class _Scan:
     ) -> dict[int, Any]:
         """One turn, whose index in the scan is `indices[turn]`."""
         index, end = self._row(indices, turn), self.fixed + self.carried
+
+        def item(rows: Any) -> Any:
+            return (
+                self._row(rows[indices], turn)
+                if isinstance(rows, np.ndarray)
+                else self._apply(_item, rows, index)
+            )
+
         carries = [
-            self._row(tables[k][indices], turn)
-            if k in tables
-            else state.get(k, self.operands[self.fixed + k])
+            item(tables[k]) if k in tables else state.get(k, self.operands[self.fixed + k])
             for k in range(self.carried)
         ]
-        items = [
-            self._apply(_item, x, index) if known is None else self._row(known[indices], turn)
-            for x, known in zip(self.operands[end:], self.known[end:], strict=True)
-        ]
+        items = [item(x) for x in self._given[end:]]
         results = self.enter(self.eqn.params["jaxpr"], *self.operands[: self.fixed], *carries, *items)
         return {
             k: results[k] if k < self.carried else self._apply(_with_row, rows, results[k], index)
@@ -233,32 +234,54 @@ class _Scan:
         types = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
         return self.enter(jax.make_jaxpr(function)(*types), *operands, keep_line=True)[0]
 
-    def _clear_run(self) -> tuple[dict[int, Any], list[Any]]:
+    @property
+    def _given(self) -> list[Any]:
+        return [x if known is None else known for x, known in zip(self.operands, self.known, strict=True)]
+
+    def _clear_results(self) -> tuple[dict[int, Any], list[Any]]:
         """Each clear carry at the start of every turn, and the scan's clear results."""
-        clear = [k for k, role in enumerate(self.roles) if role == KNOWN]
-        body, constants = open_jaxpr(self.eqn.params["jaxpr"])
-
-        def run(*given: Any) -> Any:  # XLA drops what the clear results do not depend on
-            values = [
-                jnp.zeros(var.aval.shape, var.aval.dtype) if x is None else x
-                for x, var in zip(given, self.eqn.invars, strict=True)
-            ]
-
-            def step(carry: list[Any], items: list[Any]) -> Any:
-                results = evaluate(body, rebind, [*constants, *values[: self.fixed], *carry, *items])
-                return results[: self.carried], [*carry, *results[self.carried :]]
-
-            end = self.fixed + self.carried
-            last, stacked = lax.scan(
-                step, values[self.fixed : end], values[end:], self.length, self.eqn.params["reverse"]
-            )
-            return {k: stacked[k] for k in clear}, {k: last[k] for k in clear if k < self.carried}
-
-        with eagerly(), on_host():
-            tables, last = jax.tree.map(np.asarray, jax.jit(run)(*self.known)) if clear else ({}, {})
+        tables: dict[int, Any] = {}
+        last: dict[int, Any] = {}
+        if KNOWN in self.roles:
+            with eagerly(), on_host():
+                found = jax.jit(functools.partial(self._clear_run, KNOWN))(self.known)
+                tables, last = jax.tree.map(np.asarray, found)
+        if PUBLIC in self.roles:
+            clear = [None if self.rewriter.is_encrypted(x) else x for x in self._given]
+            found = self._in_program(functools.partial(self._clear_run, PUBLIC), clear)
+            tables, last = tables | found[0], last | found[1]
         avals = {k: self.eqn.outvars[k].aval for k, role in enumerate(self.roles) if role == UNUSED}
         unused = {k: np.zeros(aval.shape, aval.dtype) for k, aval in avals.items()}
         return tables, [(unused | tables | last).get(k) for k in range(len(self.roles))]
+
+    def _clear_run(self, role: int, given: Sequence[Any]) -> Any:
+        """The tables and the last values of one role. Zeros stand for the operands that these do not depend on."""
+        wanted = [k for k, own in enumerate(self.roles) if own == role]
+        (body, constants), end = open_jaxpr(self.eqn.params["jaxpr"]), self.fixed + self.carried
+        values = [
+            jnp.zeros(var.aval.shape, var.aval.dtype) if x is None else x
+            for x, var in zip(given, self.eqn.invars, strict=True)
+        ]
+
+        def step(carry: list[Any], items: list[Any]) -> Any:
+            results = evaluate(body, rebind, [*constants, *values[: self.fixed], *carry, *items])
+            return results[: self.carried], [*carry, *results[self.carried :]]
+
+        last, stacked = lax.scan(
+            step, values[self.fixed : end], values[end:], self.length, self.eqn.params["reverse"]
+        )
+        return {k: stacked[k] for k in wanted}, {k: last[k] for k in wanted if k < self.carried}
+
+    def _in_program(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        """The results of a clear function, of which only what they depend on is bound."""
+        leaves = list(map(self.rewriter.operand, jax.tree.leaves(operands)))
+        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(types)
+        jaxpr, constants = open_jaxpr(closed)
+        results = evaluate(pruned(jaxpr), rebind, [*constants, *leaves])
+        for x in results:
+            self.rewriter.mark_clear(x)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _item(rows: Any, index: Any) -> Any:

@@ -183,13 +183,16 @@ class _Module:
             targets = ", ".join(names[var] for var in eqn.outvars)
             lines.append(f"{f'[{targets}]' if eqn.primitive.multiple_results else targets} = {expression}")
 
-        def repeat(loop: loops.Loop) -> None:
+        def repeat(loop: loops.Loop, lines: list[str]) -> None:
             turn, state, block = f"v{next(self.serial)}", f"v{next(self.serial)}", list[str]()
             first = (
                 f"{e.params['place']}: {use(e.invars[0])}" for e in loop.block if e.primitive in loops.CARRIES
             )
             lines.extend([f"{state} = {{{', '.join(first)}}}", f"for {turn} in range({loop.count}):"])
             for eqn in loop.block:
+                if isinstance(eqn, loops.Loop):
+                    repeat(eqn, block)
+                    continue
                 carried = f"{state}[{eqn.params['place']}]" if eqn.primitive in loops.CARRIES else None
                 emit(eqn, block, f"np.int32({turn})" if eqn.primitive is loops.turn_p else carried)
             block.append(f"{state} = {{{', '.join(f'{at}: {use(var)}' for at, var in loop.nexts.items())}}}")
@@ -199,7 +202,7 @@ class _Module:
 
         for step in loops.nest(jaxpr.eqns):
             if isinstance(step, loops.Loop):
-                repeat(step)
+                repeat(step, lines)
             else:
                 emit(step, lines)
         return list(map(use, jaxpr.outvars))
