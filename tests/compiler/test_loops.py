@@ -290,3 +290,23 @@ def test_encrypted(monkeypatch):
         <= program.estimated_error
         < 1e-2
     )
+
+
+STEERED = {
+    "cond": lambda i, x, y: lax.cond(i % 2 == 0, lambda: 0.5 * y * y, lambda: x * y),
+    "set": lambda i, x, y: (0.5 * y * y).at[i % 4].set(x[0] * y[1]),
+    "roll": lambda i, x, y: 0.5 * y * jnp.roll(y, i) + 0.4 * x,
+}
+
+
+@pytest.mark.parametrize("name", STEERED)
+def test_a_move_that_the_turn_steers_keeps_its_range(name):
+    def function(x):
+        return lax.fori_loop(0, 12, lambda i, y: STEERED[name](i, x, y), x)
+
+    with jax.numpy_dtype_promotion("standard"):
+        schedule = planned(function, E(4, range=UNIT))
+    assert blocks(schedule) and max(eqn.params["bound"] for eqn in bootstraps(schedule)) <= 1
+    assert (
+        max(map(abs, schedule.outputs[0].range)) < 1.01 and error_of(schedule, function, uniform(4)) < 1e-11
+    )

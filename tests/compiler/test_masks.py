@@ -1,6 +1,7 @@
 """Masks, ties and whole numbers: where a fit on the whole range would not see what matters. In simulation."""
 
 import itertools
+import operator
 import re
 
 import flax.linen as nn
@@ -126,6 +127,54 @@ def test_padded_rows_of_attention_get_equal_shares(reach):
     x, spec = reach * uniform(4, 4), ((4, 4), (-reach, reach))
     assert error_of(compiled(attend, spec), attend, x) <= 1e-4
     assert error_of(compiled(attend, spec, fhe.Public(4, bool, (0, 1))), attend, x, ~KEPT) <= 1e-4
+
+
+CAUSAL, SHARES = np.tril(np.ones((4, 4))), fhe.Public(4, range=(0, 1))
+ADDED = {
+    "scaled": (lambda x, m: x + (1 - m) * -1e9, SHARES, KEPT * 1.0),
+    "chosen": (lambda x, m: jnp.where(m, 0, -np.inf) + x, BOOLEANS, KEPT),
+    "subtracted": (lambda x, m: x - (1 - CAUSAL) * 1e9 + 0 * m, SHARES, KEPT * 1.0),
+    "padded and causal": (lambda x, m: x + (m - 1) * 1e4 + (CAUSAL - 1) * 1e4, SHARES, KEPT * 1.0),
+    "any bias": (operator.add, fhe.Public(4), np.array([-3, 2.5, -1e9, -7])),
+    "all far down": (operator.add, fhe.Public(4, range=(-1e4, 0)), np.array([-103, -100, -101, -1e4])),
+    "one row for all": (lambda x, m: x[:1] + (CAUSAL * m - 1) * 1e9, SHARES, KEPT * 1.0),
+}
+
+
+@pytest.mark.parametrize("reach", [1, pytest.param(4, marks=slow)])
+@pytest.mark.parametrize("case", cases(ADDED, "scaled", "any bias"))
+def test_a_clear_bias_of_any_size_is_a_mask(case, reach):
+    def attend(x, m):
+        return jax.nn.softmax(case[0](x, m))
+
+    program = compiled(attend, ((4, 4), (-reach, reach)), case[1])
+    for x in (reach * uniform(4, 4), reach * np.sign(uniform(4, 4))):
+        assert error_of(program, attend, x, case[2]) <= 1e-4
+
+
+def padded(x, m):
+    return jax.nn.softmax(x + (1 - m) * -1e9)
+
+
+@slow
+@pytest.mark.parametrize(("reach", "seen"), [(1, np.ones((4, 4))), (4, 1 - np.eye(4))])
+def test_an_added_mask_that_no_sample_shows(reach, seen):
+    samples = list(zip(reach * uniform(30, 4), itertools.cycle(seen)))
+    program = compiled(padded, (4, (-9, 9)), SHARES, calibrate=samples)
+    assert error_of(program, padded, reach * X, np.array([0.0, 1, 1, 0])) <= 1e-4
+
+
+@slow
+def test_the_gradient_passes_an_added_mask():
+    slope = jax.grad(lambda x, m: padded(x, m) @ X)
+    assert error_of(compiled(slope, (4, UNIT), SHARES), slope, X, KEPT * 1.0) <= 1e-4
+
+
+def test_a_root_of_a_clear_argument_keeps_its_range():
+    def function(x, p):
+        return x + p**1.5
+
+    assert error_of(compiled(function, (4, UNIT), SHARES, atol=1e-3), function, X, KEPT * 0.5) <= 1e-6
 
 
 @slow

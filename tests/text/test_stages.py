@@ -14,6 +14,7 @@ from fhejax.compiler import Pipeline, ToRing, check_execution
 from fhejax.compiler.text import from_text, to_graph, to_python, to_text
 from tests.compiler.test_bootstraps import planned
 from tests.compiler.test_loops import decaying
+from tests.compiler.test_nested_loops import indexed
 from tests.support import worst
 from tests.text.helpers import PARAMS, VECTOR, W, as_python, evaluated, model, round_trip
 
@@ -188,10 +189,11 @@ def test_a_function_is_no_program(function):
         function(fhe.jit(model))
 
 
+@pytest.mark.parametrize("function", [decaying, indexed], ids=["one", "nested"])
 @pytest.mark.parametrize("stage", ["inline", "precision"])
-def test_python_repeats_a_loop_s_block(stage):
+def test_python_repeats_a_loop_s_block(stage, function):
     with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
-        compilation = planned(decaying, VECTOR).stages[stage]
-        wanted = decaying(X)
+        compilation = planned(function, VECTOR).stages[stage]
+        wanted = function(X)
     assert " in range(" in to_python(compilation)
     assert worst(as_python(compilation)(X, materials=compilation.materials), wanted) < 1e-11

@@ -127,6 +127,9 @@ def through_clear(eqn: JaxprEqn, *operands: Ball | None) -> list[Ball | None]:
             if real
             else None
         ]
+    if name == "clamp" and (operands[1] is None or np.isinf(operands[1].magnitude)):
+        low, _, high = operands
+        return [_anywhere([low, high], aval.shape) if low and high else None]
     if len(known) < len(operands) or not known:
         return [None] * len(eqn.outvars)
     if name in MOVES:
@@ -236,7 +239,8 @@ def _arithmetic(eqn: JaxprEqn, x: Ball, *others: Ball) -> Ball | None:
     if name == "rem" and np.all(np.abs(others[0].centre) > others[0].radius):
         limit = others[0].sizes
         return Ball.between(np.clip(x.ends[0], -limit, 0), np.clip(x.ends[1], 0, limit))
-    if name == "pow" and np.all(x.ends[0] > 0):  # monotone in each operand
+    # Monotone in each operand. Zero may be a base if the exponent is positive.
+    if name == "pow" and np.all((x.ends[0] > 0) | ((x.ends[0] == 0) & (others[0].ends[0] > 0))):
         corners = np.broadcast_arrays(*(base**power for base in x.ends for power in others[0].ends))
         return Ball.between(np.min(corners, 0), np.max(corners, 0)) if np.isfinite(corners).all() else None
     if name == "abs":

@@ -16,6 +16,7 @@ from fhejax.compiler.approximation.tracking import EXACT, FITTED, SHAKEN, Tracke
 from fhejax.compiler.approximation.views import Value
 from fhejax.compiler.ir import hints, loops
 from fhejax.compiler.ir.evaluate import variables
+from fhejax.compiler.ir.moves import MOVES, data_operands
 from fhejax.compiler.ir.source import where
 
 Span = tuple[float, float]
@@ -46,6 +47,14 @@ def _span(v: Tracked) -> Span:
     if v.ball is not None and not v.ball.is_real:
         return -v.ball.magnitude, v.ball.magnitude
     return float(v.ends[0].min()), float(v.ends[1].max())
+
+
+def _is_steered(eqn: JaxprEqn, operands: list[Value]) -> bool:
+    """Whether it moves encrypted entries by a clear mask or index that is not known when compiling."""
+    if eqn.primitive.name not in MOVES or not any(v.is_encrypted for v in operands):
+        return False
+    steering = [v for i, v in enumerate(operands) if i not in data_operands(eqn)]
+    return any(v.known is None for v in steering) and not any(v.is_encrypted for v in steering)
 
 
 class Carries:
@@ -81,12 +90,15 @@ class Carries:
         self._errors: dict[Name, float] = {}
 
     def apply(self, eqn: JaxprEqn, operands: list[Value]) -> Value | None:
-        """The result of a marker, or of reading one row of an encrypted array at a turn; else None."""
-        if eqn.outvars and eqn.outvars[0] in self._inside:
+        """The result of a marker, or of a move that the turn steers; else None."""
+        if inside := bool(eqn.outvars) and eqn.outvars[0] in self._inside:
             for value in operands:
                 self._narrow(value)
-        if eqn.primitive.name == "dynamic_slice" and self.counts and operands[0].is_encrypted:
-            return self._row(eqn, operands)
+        sliced = eqn.primitive.name == "dynamic_slice" and self.counts and operands[0].is_encrypted
+        if sliced and (row := self._row(eqn, operands)) is not None:
+            return row
+        if inside and _is_steered(eqn, operands):
+            return self._moved(eqn, operands)
         if eqn.primitive not in loops.MARKERS:
             return None
         if eqn.primitive is loops.turn_p:
@@ -220,6 +232,13 @@ class Carries:
             runs[SHAKEN] += np.random.default_rng(0).choice([-1, 1], runs.shape[1:]) * size
         x = self.tracker.rewriter.keep(eqn, own.x, *(v.x for v in nexts))
         return Tracked(x, own.ball, error if np.isfinite(error) else None, runs, None, True)
+
+    def _moved(self, eqn: JaxprEqn, operands: list[Value]) -> Value:
+        """With its range marked. On slots it is a sum of masked copies, whose interval would grow with every turn."""
+        v = self.rules.emit(self.rules.apply(eqn, *operands)[0])
+        if v.x.dtype.kind != "f" or not np.isfinite(v.ends).all():
+            return Value.of(v)
+        return Value.of(v.replace(x=methods.within(v.x, *v.ends, hints.RESULT)))
 
     def _row(self, eqn: JaxprEqn, operands: list[Value]) -> Value | None:
         """By a mask and a sum, where the general move would take a matrix."""

@@ -30,6 +30,7 @@ class Softmax:
 
     logits: Logits
     exponentials: dict[Var, tuple[Logits, Var]]  # each exp(x - shift): its x, and its shift
+    cancels: bool  # whether the maximum reaches nothing but those
     evens_out: bool  # whether a row that is all masked counts as one of equal logits
 
 
@@ -189,7 +190,9 @@ class Idioms(Graph):
                     }
         if not exponentials or not is_invariant(self, top, copies):
             return
-        self.softmaxes[top] = Softmax(logits, exponentials, self._evens_out(logits, copies, exponentials))
+        cancels = self._cancels(copies, exponentials)
+        evens_out = cancels and self._fills_evenly(logits, exponentials)
+        self.softmaxes[top] = Softmax(logits, exponentials, cancels, evens_out)
         for var in exponentials:
             masked = [
                 e.outvars[0] for e in self.following(var, "select_n") if self._masks_again(e, var, logits)
@@ -201,17 +204,19 @@ class Idioms(Graph):
                     quotients = (e for x in spread for e in self.following(x, "div"))
                     self.shares.update(e.outvars[0] for e in quotients if e.invars[0] is var)
 
-    def _evens_out(self, logits: Logits, shifts: set[Var], exponentials: Collection[Var]) -> bool:
-        """Whether one finite number fills the masked entries, and cancels: the maximum reaches nothing but the exp."""
-        if logits.mask is None or logits.mask.primitive.name != "select_n":
-            return False
-        filling = np.unique(np.asarray(self.constant(logits.mask.invars[logits.position])))
+    def _cancels(self, shifts: set[Var], exponentials: Collection[Var]) -> bool:
         differences = {self.makers[var].invars[0] for var in exponentials}
         inside = {*shifts, *differences, *exponentials}
         readers = (self.eqns[i] for var in (*shifts, *differences) for i in self.users.get(var, ()))
-        only = all(e.primitive.name == "is_finite" or inside.issuperset(e.outvars) for e in readers)
+        return all(e.primitive.name == "is_finite" or inside.issuperset(e.outvars) for e in readers)
+
+    def _fills_evenly(self, logits: Logits, exponentials: Collection[Var]) -> bool:
+        """Whether one finite number fills the masked entries, and their exponentials are kept."""
+        if logits.mask is None or logits.mask.primitive.name != "select_n":
+            return False
+        filling = np.unique(np.asarray(self.constant(logits.mask.invars[logits.position])))
         again = any(True for var in exponentials for _ in self.following(var, "select_n"))
-        return len(filling) == 1 and bool(np.isfinite(filling[0])) and only and not again
+        return len(filling) == 1 and bool(np.isfinite(filling[0])) and not again
 
     def _masks_again(self, eqn: JaxprEqn, var: Var, logits: Logits) -> bool:
         """Whether it sets to zero the very entries that the logits' mask has removed."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from fhejax._jax import JaxprEqn, Var
 from fhejax.compiler.approximation import methods
@@ -20,12 +21,20 @@ from fhejax.compiler.ir.source import where
 from fhejax.errors import RangeError
 
 _NARROW = 4.01  # logits that span no more than this need no maximum
+_WIDE = -MASKED / 2  # logits that span more than this have no range to speak of
 _SLACK = 0.75  # how far the rough maximum may be off
 _ONE_MASK = "Mask once, after any scale or bias, as in softmax(jnp.where(mask, logits, -1e9))"
 _DECLARE = (
     "Give every argument a range=, state theirs with fhe.assume_range(x, low, high), "
     "or pass samples as calibrate="
 )
+
+
+def _require_entries(eqn: JaxprEqn, mask: np.ndarray) -> None:
+    if not np.broadcast_to(mask, eqn.invars[0].aval.shape).any(eqn.params["axes"]).all():
+        raise RangeError(
+            f"the softmax at {where(eqn.source_info)} has a row whose every entry is masked. Keep one in."
+        )
 
 
 class Softmaxes:
@@ -66,34 +75,84 @@ class Softmaxes:
         result = self.rules.emit(self.rules.apply(eqn, *operands)[0])
         return Value.of(result.confined(*self.tracker.assume(result, low, high)))
 
-    def _shift(self, eqn: JaxprEqn, softmax: Softmax) -> Value | None:
+    def _shift(self, eqn: JaxprEqn, softmax: Softmax) -> Value:
         x, mask = self._unmasked(softmax.logits)
-        span = interval(self.rules.emit(x), self.tracker.options.margin)
-        (low, high), axes, shape = span.hull, eqn.params["axes"], eqn.outvars[0].aval.shape
-        if not span.is_bounded or high - low > -MASKED / 2:
-            masked = span.is_bounded and low < min(MASKED / 2, -64 * abs(high))
-            raise RangeError(
-                f"the softmax at {where(eqn.source_info)} needs a modest range for its logits, and has ({low:.3g}, "
-                f"{high:.3g}).\n  {_ONE_MASK if masked else _DECLARE}."
-            )
-        if mask is not None:
-            x = self.rules.call(lambda x, mask: (x - low) * mask + low, x, mask)
-            if mask.is_encrypted:  # it may be a little below 0 or above 1
-                ends = self.rules.emit(mask).ends
-                excess = max(-ends[0].min(), ends[1].max() - 1, 0) * (high - low)
-                low, high = low - excess, high + excess
-            elif softmax.evens_out:
-                mask = self.rules.call(lambda m: jnp.maximum(m, 1 - m.max(axes, keepdims=True)), mask)
-            if mask.known is not None and not np.broadcast_to(mask.known, x.shape).any(axes).all():
-                raise RangeError(
-                    f"the softmax at {where(eqn.source_info)} has a row whose every entry is masked. Keep one in."
-                )
+        axes, shape = eqn.params["axes"], eqn.outvars[0].aval.shape
+        bare, bias = self._split(eqn.invars[0]) if softmax.cancels else (x, None)
+        if bias is not None and self._holds_mask(x, bias, mask is not None):
+            x, mask, low, high = self._weighted(eqn, bare, bias)
+        else:
+            low, high = self._span(eqn, x)
+            if mask is not None:
+                x, mask, low, high = self._masked(eqn, softmax, x, mask, low, high)
         if high - low <= _NARROW:
             self._shifted[eqn.outvars[0]] = x, mask, (low - high) / 2, (high - low) / 2
             return Value.of(constant(np.full(shape, (low + high) / 2)))
         top, off = self._rough_maximum(self.rules.emit(x), axes)
         self._shifted[eqn.outvars[0]] = x, mask, -off, off
         return Value.of(top)
+
+    def _span(self, eqn: JaxprEqn, x: Value) -> tuple[float, float]:
+        span = interval(self.rules.emit(x), self.tracker.options.margin)
+        low, high = span.hull
+        if not span.is_bounded or high - low > _WIDE:
+            masked = span.is_bounded and low < min(-_WIDE, -64 * abs(high))
+            raise RangeError(
+                f"the softmax at {where(eqn.source_info)} needs a modest range for its logits, and has ({low:.3g}, "
+                f"{high:.3g}).\n  {_ONE_MASK if masked else _DECLARE}."
+            )
+        return low, high
+
+    def _masked(
+        self, eqn: JaxprEqn, softmax: Softmax, x: Value, mask: Value, low: float, high: float
+    ) -> tuple[Value, Value, float, float]:
+        """The logits with the masked ones at the bottom, the factors of their exponentials, and their range."""
+        x, axes = self.rules.call(lambda x, mask: (x - low) * mask + low, x, mask), eqn.params["axes"]
+        if mask.is_encrypted:  # it may be a little below 0 or above 1
+            ends = self.rules.emit(mask).ends
+            excess = max(-ends[0].min(), ends[1].max() - 1, 0) * (high - low)
+            low, high = low - excess, high + excess
+        elif softmax.evens_out:
+            mask = self.rules.call(lambda m: jnp.maximum(m, 1 - m.max(axes, keepdims=True)), mask)
+        if mask.known is not None:
+            _require_entries(eqn, mask.known)
+        return x, mask, low, high
+
+    def _split(self, atom: Any) -> tuple[Value, Value | None]:
+        """The logits without the clear terms that were added last, and the sum of those."""
+        eqn = self.idioms.makers[atom]
+        for side in {"add": (0, 1), "sub": (0,)}.get(eqn.primitive.name, ()):
+            if not (term := self._value(eqn.invars[1 - side])).is_encrypted:
+                x, bias = self._split(eqn.invars[side])
+                operation = operator.sub if eqn.primitive.name == "sub" else operator.add
+                return x, self.rules.call(operation, bias or Value.of(constant(0.0)), term)
+        return self._value(atom), None
+
+    def _holds_mask(self, x: Value, bias: Value, unmasked: bool) -> bool:
+        """Whether the clear terms have a mask that x has not been freed of. Samples may never show it."""
+        span = interval(self.rules.emit(x), self.tracker.options.margin)
+        low, high = self.rules.emit(bias).ends
+        declared = not unmasked and _WIDE < high.max() - low.min() < math.inf
+        return declared or not span.is_bounded or span.hull[1] - span.hull[0] > _WIDE
+
+    def _weighted(self, eqn: JaxprEqn, x: Value, bias: Value) -> tuple[Value, Value, float, float]:
+        """As `_masked`, for any clear bias. Most of it is exponentiated in the clear.
+
+        The logits keep as much of it as their range is wide. An entry that is lower than that is never the maximum.
+        """
+        call, axes, shape = self.rules.call, eqn.params["axes"], eqn.invars[0].aval.shape
+        if bias.known is not None:
+            _require_entries(eqn, bias.known > -np.inf)
+        low, high = self._span(eqn, x)
+        width = high - low if high - low > _NARROW else 0.0
+        bias = call(lambda b: (b := jnp.broadcast_to(b, shape)) - b.max(axes, keepdims=True), bias)
+        kept = call(lambda b: lax.clamp(-width, b, 0.0), bias)
+        weights = call(lambda b, kept: lax.clamp(0.0, jnp.exp(b - kept), 1.0), bias, kept)
+        if width and self.tracker.options.samples:  # a masked entry must not leave their range
+            x = call(lambda x, kept, w: x * (w > 0) + jnp.where(w > 0, kept, low), x, kept, weights)
+        else:
+            x = call(operator.add, x, kept) if width else call(lambda x: jnp.broadcast_to(x, shape), x)
+        return x, weights, low - width, high
 
     def _rough_maximum(self, x: Tracked, axes: Any) -> tuple[Tracked, float]:
         """It counts as exact, since no result depends on it. The float is how far it is from the true one."""
