@@ -26,6 +26,7 @@ SMOOTH_SHARE, KINK_SHARE = 2.0**-20, 1.2 * 2.0**-10  # of a function's range; th
 GAP_SHARE, FINEST_GAP = 2.0**-8, 2.0**-20  # of the largest argument of a step
 # Above these degrees, a composite or an iteration takes fewer products.
 _CHEAP, _CHEAP_RECIPROCAL = 255, 63
+_LEAST_RATIO = 2.0**-50  # of an interval's ends. Below it, an iteration makes no progress in float64.
 _RECIPROCAL, _INVERSE_ROOT = (chains.multiply((X, exponent)) for exponent in (-1, -0.5))
 _NAMES = {"positive": "comparison", "zero": "equality", "logistic": "sigmoid", "select": "where"}
 _POWERS = {-1.0: "division", 0.5: "sqrt", -0.5: "rsqrt"}
@@ -177,6 +178,8 @@ class Fitter:
             return None
         elif node in (_RECIPROCAL, _INVERSE_ROOT):
             near, far = np.where(low > 0, low, high), np.where(low > 0, high, low)
+            if np.min(near / far) < _LEAST_RATIO:
+                return None
             iterate = methods.reciprocal if node is _RECIPROCAL else methods.inverse_root
             method = iterate(near, far, min(self.share or SMOOTH_SHARE, 0.25))
         elif exponent > 0:

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 import scipy
-from numpy.polynomial.chebyshev import chebpts1, chebval, chebvander
+from numpy.polynomial.chebyshev import chebder, chebpts1, chebroots, chebval, chebvander
 
 from fhejax.compiler.approximation.chains import STEPS, Node
 
@@ -16,6 +16,9 @@ _GRID = chebpts1(8192)
 _BETWEEN = 1.02  # an error of degree 1024 can be so much larger between two points of the grid
 _MAX_REMEZ = 255
 HEADROOM = 1 + 2.0**-10  # between two stages of a sign, for the noise
+# A stage dips, far from zero, as low as it is at the start of its interval. From a smaller start the dips would be
+# lost in rounding and noise, and the stage would be hardly any steeper.
+_LEAST_START = 2.0**-13
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -163,12 +166,14 @@ def sign_stages(gap: float, tolerance: float) -> tuple[tuple[np.ndarray, ...], f
     """
     stages: list[np.ndarray] = []
     while True:
-        points = np.sqrt(gap**2 + (1 - gap**2) * (1 - np.cos(np.linspace(0, np.pi, 8192))) / 2)
+        start = max(gap, _LEAST_START)
+        points = np.sqrt(start**2 + (1 - start**2) * (1 - np.cos(np.linspace(0, np.pi, 8192))) / 2)
         for degree in (3, 7, 15):
             basis, ones = chebvander(points, degree)[:, 1::2], np.ones(len(points))
             coefficients = np.zeros(degree + 1)
             coefficients[1::2] = _remez(basis, ones, np.linalg.lstsq(basis, ones)[0])
-            values = basis @ coefficients[1::2]
+            turns = np.clip(chebroots(chebder(coefficients)).real, gap, 1)
+            values = chebval([gap, *turns, 1], coefficients)
             if (error := _BETWEEN * np.abs(values - 1).max()) <= tolerance:
                 return (*stages, coefficients), float(error)
             if degree == 7 and error < 1e-2:  # degree 15 would be ill-conditioned on so short an interval

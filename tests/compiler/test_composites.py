@@ -1,0 +1,42 @@
+"""Composed polynomials and iterations keep their stated errors, however fine they are asked to be."""
+
+import numpy as np
+import pytest
+from numpy.polynomial.chebyshev import Chebyshev, chebval
+
+import fhejax as fhe
+from fhejax.compiler.approximation import methods
+from fhejax.compiler.approximation.minimax import sign_stages
+from tests.compiler.fitting import compiled
+
+
+@pytest.mark.parametrize("tolerance", [1e-3, 1e-9])
+@pytest.mark.parametrize("bits", [4, 10, 16, 22, 24])
+def test_a_sign_holds_where_its_first_stage_dips(bits, tolerance):
+    gap = 2.0**-bits
+    stages, error = sign_stages(gap, tolerance)
+    dips = Chebyshev(stages[0]).deriv().roots().real
+    t = np.concatenate([dips[(gap < dips) & (dips < 1)], np.geomspace(gap, 1, 20_000)])
+    for stage in stages:
+        t = chebval(t, stage)
+    assert np.abs(t - 1).max() <= error + 1e-14 and error <= tolerance
+
+
+def test_noise_at_a_dip_does_not_turn_a_sign():
+    (first, *others), _ = sign_stages(2.0**-24, 1e-3)
+    t = chebval(np.linspace(0.01, 1, 200_000), first) - 1e-5
+    for stage in others:
+        t = chebval(t, stage)
+    assert np.abs(t - 1).max() <= 1e-3
+
+
+@pytest.mark.parametrize("bits", [11, 20, 27, 27.5, 28.75, 29.375, 30])
+def test_relu_reaches_every_tolerance(bits):
+    method = methods.relu(1.0, 2.0**-bits)
+    x = np.concatenate([np.linspace(-1, 1, 100_001), np.geomspace(1e-12, 1, 5000)])
+    assert np.abs(method.run(x) - np.maximum(x, 0)).max() <= method.error <= 1.002 * 2.0**-bits
+
+
+def test_a_reciprocal_beyond_float64_is_refused():
+    with pytest.raises(fhe.Error, match="pole"):
+        compiled(lambda x: 1 / x, (2, None), calibrate=[(np.array([1e-20, 1.0]),)])
