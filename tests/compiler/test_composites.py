@@ -1,5 +1,6 @@
 """Composed polynomials and iterations keep their stated errors, however fine they are asked to be."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.polynomial.chebyshev import Chebyshev, chebval
@@ -8,6 +9,7 @@ import fhejax as fhe
 from fhejax.compiler.approximation import methods
 from fhejax.compiler.approximation.minimax import sign_stages
 from tests.compiler.fitting import compiled
+from tests.support import UNIT, run_encrypted, worst
 
 
 @pytest.mark.parametrize("tolerance", [1e-3, 1e-9])
@@ -40,3 +42,13 @@ def test_relu_reaches_every_tolerance(bits):
 def test_a_reciprocal_beyond_float64_is_refused():
     with pytest.raises(fhe.Error, match="pole"):
         compiled(lambda x: 1 / x, (2, None), calibrate=[(np.array([1e-20, 1.0]),)])
+
+
+@pytest.mark.slow
+def test_the_sign_of_zero_encrypted():
+    params = fhe.Parameters(slots=64, scale_bits=30, depth=16, insecure=True)
+    program, x = (
+        fhe.jit(jnp.sign, params=params).compile(fhe.Encrypted(64, range=UNIT)),
+        np.arange(64) // 60.0,
+    )
+    assert worst(run_encrypted(program, x), x) <= program.estimated_error < 1e-2

@@ -140,8 +140,9 @@ def test_without_a_range_the_summary_says_what_fits():
 
 
 def test_a_result_lost_in_its_error_warns():
-    with pytest.warns(RuntimeWarning, match="exceeds half of the largest possible result"):
+    with pytest.warns(RuntimeWarning, match="exceeds half of the largest possible result") as caught:
         fhe.jit(jnp.negative, params=TINY).compile(E(4, range=(-1e-12, 1e-12)))
+    assert caught[0].filename == __file__
     rough = fhe.approximate(jnp.sin, degree=3)
     with pytest.warns(RuntimeWarning, match="from the fits, so set atol="):
         fhe.jit(lambda x: rough(x) ** 2, params=DEEP).compile(E(4, range=(-9, 9)))

@@ -71,9 +71,10 @@ def step(reach: float, threshold: float, width: float, ends: tuple[float, float]
     (*stages, last), error = sign_stages(gap, max(tolerance / abs(half), MIN_TOLERANCE))
     stages.append(np.concatenate([[middle], last[1:] * half]))
     error *= abs(half)
+    steep = (1 + gap) / 2 if threshold else 0.5  # a tie is promised, and may lie on the rise itself
 
     def run(x: Any) -> Any:
-        t = within((x - threshold) * (1 / radius), -1, 1, hints.START, (1 + gap) / 2)
+        t = within((x - threshold) * (1 / radius), -1, 1, hints.START, steep)
         return within(_composed(t, stages), min(ends) - error, max(ends) + error, hints.RESULT)
 
     return Method(run, error, _described(stages))

@@ -1,10 +1,13 @@
 """Finding the user's line behind an equation."""
 
+import inspect
 import linecache
 import os
 import pathlib
 import re
 import sysconfig
+import traceback
+import warnings
 from typing import Any
 
 import jax
@@ -20,12 +23,19 @@ def is_library(file_name: str) -> bool:
 
 def where(source_info: Any) -> str:
     """Such as "model.py:14, in `h = h * h`": the innermost frame that the user wrote."""
-    traceback = getattr(source_info, "traceback", None)
-    frames = [] if traceback is None else [f for f in traceback.frames if not f.file_name.startswith(_OURS)]
+    stack = getattr(source_info, "traceback", None)
+    frames = [] if stack is None else [f for f in stack.frames if not f.file_name.startswith(_OURS)]
     if not frames:
         return "an unknown line"
     frame = next((f for f in frames if not is_library(f.file_name)), frames[0])
     return show_line(frame.file_name, frame.line_num)
+
+
+def warn(message: str) -> None:
+    """A RuntimeWarning at the line that called into fhejax."""
+    frames = enumerate(traceback.walk_stack(inspect.currentframe()), 1)
+    level = next((i for i, (frame, _) in frames if not is_library(frame.f_code.co_filename)), 1)
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
 def show_line(file_name: str, number: int) -> str:

@@ -1,11 +1,10 @@
 """Estimating the error of the finished schedule."""
 
-import warnings
-
 from fhejax.compiler.analysis import noise
 from fhejax.compiler.analysis.bounds import bounds, forget
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir import loops, slots
+from fhejax.compiler.ir.source import warn
 from fhejax.compiler.passes.levels import require_parameters
 from fhejax.errors import InputError, ParameterError
 
@@ -40,11 +39,9 @@ def precision(compilation: Compilation) -> Compilation:
             if 2 * fits > error
             else "Scale the values so that they stay near 1, or use a larger scale."
         )
-        warnings.warn(
+        warn(
             f"the estimated error, {error:.2g}, exceeds half of the largest possible result, {largest:.2g}.\n"
-            f"{unstable}  {cure}",
-            RuntimeWarning,
-            stacklevel=2,
+            f"{unstable}  {cure}"
         )
     calibrated = (
         tuple(found.calibrated.get(eqn.outvars[0], float("inf")) for eqn in eqns) if found.calibrated else ()

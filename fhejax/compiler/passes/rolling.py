@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fhejax._jax import Jaxpr, JaxprEqn, eagerly, is_random_key, open_jaxpr, pruned, scan_counts
+from fhejax._jax import JaxprEqn, eagerly, is_random_key, open_jaxpr, pruned, scan_counts
+from fhejax.compiler.analysis.roles import ENCRYPTED, KNOWN, PUBLIC, scan_roles
 from fhejax.compiler.ir import loops
 from fhejax.compiler.ir.concrete import compute, on_host
-from fhejax.compiler.ir.evaluate import CALLS, callee, evaluate, rebind, variables
+from fhejax.compiler.ir.evaluate import evaluate, rebind, variables
 from fhejax.compiler.ir.primitives import PRIMITIVES
 from fhejax.compiler.ir.rewrite import Rewriter
 from fhejax.compiler.ir.source import where
 
-KNOWN, PUBLIC, ENCRYPTED = range(3)  # a value has the highest role among those that it depends on
 UNUSED = -1  # in place of the role of a result that nothing needs
 LEAST_TURNS = 4
 _MAX_FOLDED = 64  # equations in a row, between constants and an operand of the scan
@@ -92,38 +92,6 @@ def _constants(rewriter: Rewriter, values: Sequence[Any], primitives: set[Any]) 
     return [value(x, 0) for x in values]
 
 
-def _roles(jaxpr: Jaxpr, given: Sequence[int]) -> list[int]:
-    """Those of the results."""
-    known = dict.fromkeys(jaxpr.constvars, KNOWN) | dict(zip(jaxpr.invars, given, strict=True))
-
-    def of(atoms: Sequence[Any]) -> list[int]:
-        return [known[atom] if variables([atom]) else KNOWN for atom in atoms]
-
-    for eqn in jaxpr.eqns:
-        results = [max(of(eqn.invars), default=KNOWN)] * len(eqn.outvars)
-        if eqn.primitive.name == "scan":
-            results = _scan_roles(eqn, of(eqn.invars))
-        elif eqn.primitive.name == "cond":
-            index, *others = of(eqn.invars)
-            cases = (_roles(open_jaxpr(branch)[0], others) for branch in eqn.params["branches"])
-            results = [max(index, *roles) for roles in zip(*cases, strict=True)]
-        elif eqn.primitive.name in CALLS:
-            results = _roles(open_jaxpr(callee(eqn))[0], of(eqn.invars))
-        known.update(zip(eqn.outvars, results, strict=True))
-    return of(jaxpr.outvars)
-
-
-def _scan_roles(eqn: JaxprEqn, given: Sequence[int]) -> list[int]:
-    """A carry that starts as clear zeros is encrypted if any turn makes it so."""
-    (fixed, carried), given = scan_counts(eqn), list(given)
-    while True:
-        results = _roles(open_jaxpr(eqn.params["jaxpr"])[0], given)
-        carries = list(map(max, given[fixed : fixed + carried], results))
-        if carries == given[fixed : fixed + carried]:
-            return carries + results[carried:]
-        given[fixed : fixed + carried] = carries
-
-
 class _Scan:
     """Encrypted carries are carried. Clear ones are computed ahead for every turn, and are then read like `xs`.
 
@@ -146,7 +114,7 @@ class _Scan:
         }
         self.roles = [
             max(role, PUBLIC) if is_random_key(var.aval) else role if self._matters(k, read) else UNUSED
-            for k, (role, var) in enumerate(zip(_scan_roles(eqn, given), eqn.outvars, strict=True))
+            for k, (role, var) in enumerate(zip(scan_roles(eqn, given), eqn.outvars, strict=True))
         ]
 
     def _matters(self, k: int, read: set[Any]) -> bool:
@@ -154,7 +122,7 @@ class _Scan:
         results = self.eqn.outvars
         if results[k] in read or k >= self.carried:
             return bool(results[k].aval.size) and results[k] in read
-        reached = _scan_roles(self.eqn, [i == self.fixed + k for i in range(len(self.operands))])
+        reached = scan_roles(self.eqn, [i == self.fixed + k for i in range(len(self.operands))])
         return any(role and var in read for role, var in zip(reached, results, strict=True))
 
     def obstacle(self) -> str | None:
