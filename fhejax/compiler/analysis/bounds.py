@@ -149,6 +149,8 @@ def _confined(ball: Ball | None, limits: np.ndarray, period: int) -> Ball:
 
 def declared(spec: Any) -> Ball | None:
     """The ball of a spec's range."""
+    if isinstance(spec, Public) and spec.range is None and spec.dtype == bool:
+        return Ball.between(np.zeros(spec.shape), np.ones(spec.shape))
     if not isinstance(spec, Encrypted | Public) or spec.range is None:
         return None
     ball = Ball.between(*spec.bounds())

@@ -94,18 +94,8 @@ def through_slots(eqn: JaxprEqn, *operands: Ball) -> Ball:
 
 
 _MONOTONE = (
-    "exp",
-    "exp2",
-    "expm1",
-    "log",
-    "log1p",
-    "sqrt",
-    "rsqrt",
-    "tanh",
-    "logistic",
-    "erf",
-    "erfc",
-    "erf_inv",
+    *("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "cbrt", "logistic"),
+    *("erf", "erfc", "erf_inv", "asin", "acos", "atan", "sinh", "tanh", "asinh", "acosh", "atanh"),
 )
 _BITS = ("shift_right_logical", "or", "bitcast_convert_type")
 _INCREASING = ("max", "min", "clamp", "floor", "ceil", "round", "sign", "reduce_max", "reduce_min")
@@ -243,9 +233,11 @@ def _arithmetic(eqn: JaxprEqn, x: Ball, *others: Ball) -> Ball | None:
     if name == "pow" and np.all((x.ends[0] > 0) | ((x.ends[0] == 0) & (others[0].ends[0] > 0))):
         corners = np.broadcast_arrays(*(base**power for base in x.ends for power in others[0].ends))
         return Ball.between(np.min(corners, 0), np.max(corners, 0)) if np.isfinite(corners).all() else None
-    if name == "abs":
-        return Ball.between(np.maximum(np.abs(x.centre) - x.radius, 0), x.sizes)
-    if name in _MONOTONE + _INCREASING:
+    if name in ("abs", "cosh"):  # even, and rising from zero
+        ends = apply(np.maximum(np.abs(x.centre) - x.radius, 0)), apply(x.sizes)
+        return Ball.between(*ends)
+    apart = name == "integer_pow" and np.all(np.abs(x.centre) > x.radius)  # from the pole
+    if name in _MONOTONE + _INCREASING or apart or (name == "tan" and x.magnitude < np.pi / 2):
         first, second = (apply(*(ball.ends[side] for ball in balls)) for side in (0, 1))
         finite = np.isfinite(first).all() and np.isfinite(second).all()
         return Ball.between(np.minimum(first, second), np.maximum(first, second)) if finite else None

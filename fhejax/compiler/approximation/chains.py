@@ -170,7 +170,21 @@ def multiply(*factors: tuple[Node, float]) -> Node:
     parts, exponents = _collected(pairs)
     if not parts or math.isnan(scale):
         return constant(scale)
+    for part, exponent in zip(parts, exponents, strict=True):
+        if exponent < 0 and (sigmoid := _as_sigmoid(part)) is not None:
+            others = (pair for pair in zip(parts, exponents, strict=True) if pair[0] is not part)
+            return multiply((constant(scale), 1), (sigmoid, -exponent), *others)
     return combine((scale, parts[0] if exponents == (1.0,) else _node("product", parts, exponents)))
+
+
+def _as_sigmoid(divisor: Node) -> Node | None:
+    """1 / divisor without a division, if that is a + b * exp(x) with positive numbers."""
+    if divisor.op != "sum" or [part.op for part in divisor.parts] != ["exp"]:
+        return None
+    ((weight,), offset), (x,) = divisor.param, divisor.parts[0].parts
+    if weight <= 0 or offset <= 0:
+        return None
+    return combine((1 / offset, apply("logistic", combine((-1.0, x), offset=math.log(offset / weight)))))
 
 
 def subtract(a: Node, b: Node) -> Node:

@@ -40,16 +40,23 @@ class OutOfReach(RangeError):
     """No fit has the tolerance that was asked for."""
 
 
+class TooCoarse(RangeError):
+    """Earlier fits may take a value out of the range in which it is of use."""
+
+
 class Fitter:
     """Makes the fits of one run of the pass. Each aims at `share` of its function's range, if that is given.
 
+    Otherwise kinks and steps aim at `kink_share`.
     While `absolute` is set, they aim at that error instead. `blurs` tells whether they have widened a step's gap.
     """
 
-    def __init__(self, tracker: Tracker, share: float | None) -> None:
-        self.tracker, self.share, self.margin = tracker, share, tracker.options.margin
+    def __init__(self, tracker: Tracker, share: float | None, kink_share: float) -> None:
+        self.tracker, self.share, self.kink_share = tracker, share, kink_share
+        self.margin = tracker.options.margin
         self.absolute: float | None = None
         self.blurs = False
+        self._least_scale = 0.0  # of the maximum whose relu is being fitted
         self.notes: collections.Counter[str] = collections.Counter()
         self.curves: dict[str, Curve] = {}
         self._done: dict[Tracked, dict[Node, Tracked]] = collections.defaultdict(dict)
@@ -81,7 +88,8 @@ class Fitter:
         for other, done in list(self._done[base].items())[-8:]:
             for sign in (1.0, -1.0):
                 if (rest := chains.combine((1.0, node), (-sign, other)).number) is not None:
-                    return self.tracker.call(functools.partial(_affine, sign, rest), done)
+                    mirror = self.tracker.call(functools.partial(_affine, sign, rest), done)
+                    return mirror.replace(own_error=done.own_error)
         return None
 
     def _whole(self, base: Tracked, node: Node) -> Tracked | None:
@@ -103,9 +111,9 @@ class Fitter:
         surveys = [survey(node, low, high, floor) for low, high in span.rows.tolist()]
         if any(not found.is_finite or (is_last and _holds_pole(node, found)) for found in surveys):
             if is_last or base.degree is not None:
-                raise _refusal(
-                    node, f"has a pole or no value somewhere in {span}", _DECLARE + _loss_hint(node)
-                )
+                cause = f"has a pole or no value somewhere in {span}"
+                kind = TooCoarse if self._is_pushed(base, node, span) else RangeError
+                raise kind(*_refusal(node, cause, _DECLARE + _loss_hint(node)).args)
             return None
         if base.degree is not None:
             return self._polynomial(
@@ -115,18 +123,26 @@ class Fitter:
         if kinked and (self.share is None or any(step.op in STEPS for step in node.steps)):
             _require_visible(base, node, span)
         hard = node.has_pole or kinked
+        # A root need be no finer than the errors that take its argument below zero leave it.
+        lost = float(np.max(_inherited(surveys, span, self.tracker.error(base)))) / 4 if floor == 0 else 0.0
         limit = _CHEAP_RECIPROCAL if _is_reciprocal(node) else _CHEAP if hard else MAX_DEGREE
-        if fits := self._fits(node, surveys, limit):
+        if fits := self._fits(node, surveys, limit, lost):
             return self._polynomial(base, node, span, surveys, fits, floor)
         if not is_last:
             return None
         if (result := self._iterated(base, node, span, surveys)) is not None:
             return result
-        if fits := self._fits(node, surveys, MAX_DEGREE):
+        if fits := self._fits(node, surveys, MAX_DEGREE, lost):
             return self._polynomial(base, node, span, surveys, fits, floor)
         cause = f"needs a degree above {MAX_DEGREE} on {span}, or has a pole there"
         cure = f"{_DECLARE}. Or allow a larger error, with atol= or fhe.approximate(f, degree=)"
         raise OutOfReach(*_refusal(node, cause, cure).args)
+
+    def _is_pushed(self, base: Tracked, node: Node, span: Interval) -> bool:
+        """Whether it may be only the errors of earlier fits that stretch the interval to a pole."""
+        (low, high), error = span.hull, self.tracker.error(base)
+        slack = 0.0 if error is None else min(2 * float(np.max(error)), (high - low) / 4)
+        return slack > 0 and survey(node, low + slack, high - slack).is_finite
 
     def _floor(self, base: Tracked, node: Node, span: Interval) -> float:
         """0 for a root of a value that only the errors of earlier fits, or a margin, take below zero."""
@@ -143,14 +159,15 @@ class Fitter:
             scale = min(scale, 64 * sizes.min())
         elif found.is_kinked and found.steepest[0] <= 16 * scale:
             scale = max(scale, found.steepest[0])
+        scale = max(scale, self._least_scale)
         return max(self.absolute or (self.share or share) * scale, 2.0**-42 * sizes.max())
 
-    def _fits(self, node: Node, surveys: list[Survey], limit: int) -> list[Fit] | None:
+    def _fits(self, node: Node, surveys: list[Survey], limit: int, lost: float) -> list[Fit] | None:
         fits = []
         for found in surveys:
             fit = fit_within(found, self._tolerance(node, found, SMOOTH_SHARE), limit)
             if fit is None and found.is_kinked:
-                fit = fit_within(found, self._tolerance(node, found, KINK_SHARE), limit)
+                fit = fit_within(found, max(self._tolerance(node, found, self.kink_share), lost), limit)
             if fit is None:
                 return None
             fits.append(fit)
@@ -167,13 +184,13 @@ class Fitter:
             method = _line(base, span, coefficients, error)
         else:
             method = methods.polynomial(coefficients, span.ends, limits, error, surveys[0].steepest[1])
-        return self._emit(base, node, span, method, limits, _slopes(surveys, span), floor)
+        return self._emit(base, node, span, method, limits, surveys, floor)
 
     def _iterated(self, base: Tracked, node: Node, span: Interval, surveys: list[Survey]) -> Tracked | None:
         """One step on its own that no cheap polynomial fits."""
         (low, high), exponent = span.ends, node.param[0] if node.op == "product" else math.nan
         if node is RELU:
-            method = methods.relu(max(-low, high), self._tolerance(node, surveys[0], KINK_SHARE))
+            method = methods.relu(max(-low, high), self._tolerance(node, surveys[0], self.kink_share))
         elif exponent % 0.5 or np.any(low * high <= 0):
             return None
         elif node in (_RECIPROCAL, _INVERSE_ROOT):
@@ -188,9 +205,7 @@ class Fitter:
         else:
             part = self.realise(base, _INVERSE_ROOT if exponent % 1 else _RECIPROCAL)
             return self.tracker.call(lambda y: y ** int(-exponent * (2 if exponent % 1 else 1)), part)
-        return self._emit(
-            base, node, span, method, _limits(surveys, span, method.error), _slopes(surveys, span)
-        )
+        return self._emit(base, node, span, method, _limits(surveys, span, method.error), surveys)
 
     def _step(self, base: Tracked, node: Node, span: Interval) -> Tracked:
         """A comparison with zero. Its threshold is half a gap from zero, so that a tie comes out right."""
@@ -209,7 +224,7 @@ class Fitter:
         missed = blurred and gap in (node.param, base.gap)  # the data lie just that far apart
         if node.op == "zero" and not node.param:
             gap = max(gap, 4 * moved)
-        tolerance = min(self.share or KINK_SHARE, 0.125)
+        tolerance = min(self.share or self.kink_share, 0.125)
         if node.op == "sign":
             method = methods.step(reach, 0.0, gap / 4, (-1.0, 1.0), tolerance)
         elif node.op == "positive":
@@ -223,7 +238,7 @@ class Fitter:
         else:
             promise = f"; no promise for 0 < {'x' if node.op == 'positive' else '|x|'} < {gap:.2g}"
         limits = (-1.0 if node.op == "sign" else 0.0) - method.error, 1 + method.error
-        result = self._emit(base, node, span, method, limits, 0.0, promise=promise)
+        result = self._emit(base, node, span, method, limits, [], promise=promise)
         if missed:
             result.error = capped(None, result.ball)
         elif result.runs is not None:
@@ -239,13 +254,13 @@ class Fitter:
         span: Interval,
         method: methods.Method,
         limits: Any,
-        slopes: Any,
+        surveys: list[Survey],
         floor: float = -math.inf,
         promise: str = "",
     ) -> Tracked:
         ball = Ball.between(*(np.broadcast_to(end, base.shape) for end in limits))
         own = np.broadcast_to(method.error, base.shape)
-        error = capped(None if base.error is None else slopes * base.error + own, ball)
+        error = capped(None if base.error is None else _inherited(surveys, span, base.error) + own, ball)
         runs = None
         if base.runs is not None:
             given, signs = base.runs.astype(float), self._random.choice([-1.0, 1.0], base.runs.shape[1:])
@@ -266,15 +281,16 @@ class Fitter:
         call, part = self.tracker.call, functools.partial(self.realise, base)
         if node.op == "sum":
             weights, offset = node.param
-            return call(lambda *xs: sum(map(operator.mul, xs, weights), offset), *map(part, node.parts))
+            total = call(lambda *xs: sum(map(operator.mul, xs, weights), offset), *map(part, node.parts))
+            owns = [self._own_error(base, x) for x in node.parts]
+            known = not node.is_polynomial and all(own is not None for own in owns)
+            return total.replace(own_error=sum(map(operator.mul, owns, np.abs(weights)))) if known else total
         if node.op == "select":
             which, *cases = map(part, node.parts)
             result = call(lambda which, a, b: a + which * (b - a), which, *cases)
             return result.replace(swamped=hidden_among(cases) or result.swamped)
         if node.op == "max":
-            return call(
-                operator.add, part(node.parts[1]), self.realise(part(chains.subtract(*node.parts)), RELU)
-            )
+            return self._maximum(base, node)
         if node.op != "product":
             return self.realise(part(node.parts[0]), chains.apply(node.op, X, param=node.param))
         if len(node.parts) > 1:
@@ -283,6 +299,29 @@ class Fitter:
         if (power := chains.multiply((X, node.param[0]))).is_polynomial:
             return call(lambda x: x ** int(node.param[0]), part(node.parts[0]))
         return self.realise(part(node.parts[0]), power)
+
+    def _own_error(self, base: Tracked, node: Node) -> Any:
+        return 0.0 if node.is_polynomial else self.realise(base, node).own_error
+
+    def _maximum(self, base: Tracked, node: Node) -> Tracked:
+        """b + relu(a - b), with the range of the chain. That of the sum would put abs(x) below zero."""
+        second, difference = node.parts[1], chains.subtract(*node.parts)
+        argument, whole = self.realise(base, difference), interval(base, self.margin)
+        # A relu that is hardly reached would aim at a share of next to nothing.
+        by_error = argument.own_error is not None and np.all(argument.ends[1] <= 2 * argument.own_error)
+        if whole.is_bounded and (self.share or by_error) and (found := survey(node, *whole.hull)).is_finite:
+            self._least_scale = float(np.ptp(found.values))
+        excess, self._least_scale = self.realise(argument, RELU), 0.0
+        total = self.tracker.call(operator.add, self.realise(base, second), excess)
+        owns = [excess.own_error, self._own_error(base, second), self._own_error(base, difference)]
+        span = float(base.ends[0].min()), float(base.ends[1].max())
+        if any(own is None for own in owns):
+            return total
+        total = total.replace(own_error=(own := sum(owns)))
+        if not np.isfinite(span).all() or not (found := survey(node, *span)).is_finite:
+            return total
+        total = total.confined(found.values.min() - own, found.values.max() + own)
+        return total.replace(x=methods.within(total.x, *total.ends, hints.RESULT))
 
 
 def _require_visible(base: Tracked, node: Node, span: Interval) -> None:
@@ -318,8 +357,14 @@ def _limits(surveys: list[Survey], span: Interval, error: Any) -> tuple[Any, Any
     return low[span.which] - error, high[span.which] + error
 
 
-def _slopes(surveys: list[Survey], span: Interval) -> Any:
-    return (2 * np.array([found.steepest[0] for found in surveys]) / np.diff(span.rows)[:, 0])[span.which]
+def _inherited(surveys: list[Survey], span: Interval, error: Any) -> Any:
+    """How far an error in its argument moves a chain. Outside its gap, a step has no survey and does not move."""
+    if not surveys or error is None or not np.any(error):
+        return 0.0
+    units = 2 / np.diff(span.rows)[:, 0]
+    slopes = units * [found.steepest[0] for found in surveys]
+    most = [found.change(unit * np.max(error)) for found, unit in zip(surveys, units, strict=True)]
+    return np.minimum(slopes[span.which] * error, np.array(most)[span.which])
 
 
 def _is_single_step(node: Node) -> bool:

@@ -44,6 +44,14 @@ class Survey:
         slopes = np.abs(np.diff(self.values)) / np.maximum(np.diff(self.points), 1e-9)
         return float(slopes.max()), float(self.points[slopes.argmax()] + 1) / 2
 
+    def change(self, step: float) -> float:
+        """The most that a monotone chain changes over `step`. At a root that is far less than its slope suggests."""
+        rises = np.diff(self.values)
+        if rises.min() < 0 < rises.max():
+            return math.inf
+        shifted = (np.interp(self.points + way, self.points, self.values) for way in (-step, step))
+        return _BETWEEN * max(float(np.abs(values - self.values).max()) for values in shifted)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Fit:

@@ -15,11 +15,11 @@ from jax.extend import source_info_util
 from fhejax._jax import JaxprEqn
 from fhejax.compiler.approximation import chains, methods
 from fhejax.compiler.approximation.chains import SMOOTH, Node, X
-from fhejax.compiler.approximation.fitter import FINEST_GAP, Fitter
+from fhejax.compiler.approximation.fitter import FINEST_GAP, Fitter, TooCoarse
 from fhejax.compiler.approximation.outliers import without_infinities, without_losers
 from fhejax.compiler.approximation.reductions import EXPANSIONS, EXTREMA, LOGIC, contests
 from fhejax.compiler.approximation.swamping import hidden_among
-from fhejax.compiler.approximation.tracking import Tracked, capped, constant, replay
+from fhejax.compiler.approximation.tracking import EXACT, FITTED, Tracked, capped, constant, replay
 from fhejax.compiler.approximation.views import ONE, Value, View, beside, emitted, shared
 from fhejax.compiler.ir import hints
 from fhejax.compiler.ir.evaluate import rebind
@@ -63,6 +63,20 @@ def _spacing(v: Value) -> float | None:
         float(np.diff(distinct).min())
         if np.all(np.isfinite(distinct) & (distinct == distinct.round()))
         else None
+    )
+
+
+def _strays(v: Tracked, ends: Any, limits: Any) -> bool:
+    """Whether a value whose exact one is within `ends` can leave `limits`: by its own fit, or as a sample shows."""
+    own = 0.0 if v.own_error is None else v.own_error
+    low, high = np.maximum(ends[0] - own, v.ends[0]), np.minimum(ends[1] + own, v.ends[1])
+    if np.any((low < limits[0]) | (high > limits[1])):
+        return True
+    if v.runs is None:
+        return False
+    fitted, exact = v.runs[FITTED], v.runs[EXACT]
+    return bool(
+        np.any((ends[0] <= exact) & (exact <= ends[1]) & ((fitted < limits[0]) | (fitted > limits[1])))
     )
 
 
@@ -381,6 +395,11 @@ class Rules:
                 f"value lies in ({v.ends[0].min():.4g}, {v.ends[1].max():.4g}). Correct one of them."
             )
         limits = self.tracker.assume(v, *ends)
+        if _strays(v, ends, limits):
+            raise TooCoarse(
+                f"the fits before the range that is assumed at {where(eqn.source_info)} err by enough to take the "
+                "value out of it.\n  Raise any degree= that you have set, or keep the range further from zero."
+            )
         marked = v.confined(*limits).replace(x=methods.within(v.x, *limits, **eqn.params), between=None)
         error = capped(v.error, marked.ball) if np.any(v.error) or v.error is None else v.error
         return Value.of(marked.replace(error=error, unmarked=v.x if v.unmarked is None else None))
@@ -396,7 +415,8 @@ class Rules:
         if eqn.params["degree"] and all(view.base.degree != eqn.params["degree"] for view in x.views()):
             raise InputError(
                 f"fhe.approximate at {where(eqn.source_info)} takes a chain of elementwise operations on one value, "
-                "and this function mixes entries or values. Wrap its elementwise part alone."
+                "and this function mixes entries or values, holds an array or sets a second degree. Wrap its "
+                "elementwise part alone."
             )
         v = self.emit(x)
         gap = self._outer_gaps.pop() if eqn.params["gap"] and self._outer_gaps else v.gap

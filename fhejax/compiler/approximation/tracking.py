@@ -197,6 +197,7 @@ class Tracker:
         """Limits for v, given those of the exact value. Earlier fits widen them a little, and never across zero."""
         error = self.error(v)
         slack = np.minimum(np.inf if error is None else error, (np.asarray(high) - low) / 256)
+        slack = slack if v.own_error is None else np.maximum(slack, v.own_error)  # that bound is tight
         below, above = (
             np.where(end > 0, np.minimum(slack, end / 4), slack) for end in (low, -np.asarray(high))
         )

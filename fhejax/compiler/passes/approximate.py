@@ -1,5 +1,6 @@
 """Replacing every function that is no polynomial by a fit."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ import numpy as np
 
 from fhejax._jax import JaxprEqn, Var
 from fhejax.compiler.approximation.carries import UNBOUNDED, Carries, Name, Span
-from fhejax.compiler.approximation.fitter import KINK_SHARE, Fitter, OutOfReach
+from fhejax.compiler.approximation.fitter import KINK_SHARE, Fitter, OutOfReach, TooCoarse
 from fhejax.compiler.approximation.idioms import Idioms
 from fhejax.compiler.approximation.rules import APPROXIMATED, Rules
 from fhejax.compiler.approximation.softmax import Softmaxes
@@ -28,6 +29,7 @@ from fhejax.errors import Error, InputError, ParameterError, RangeError
 
 _FIRST, _FINEST, _COARSEST = 2.0**-12, 2.0**-42, 2.0**-4  # shares of each function's range
 _TRIES = 7
+_REFINEMENTS = 3, 6, 10, 14  # in bits
 _WIDENINGS = 8
 
 
@@ -45,7 +47,7 @@ def approximate(compilation: Compilation) -> Compilation:
     idioms.search()
     with on_host():
         if (atol := compilation.options.atol) is None:
-            return _settled(compilation, idioms, None).result()
+            return _by_default(compilation, idioms)
         return _coarsest(compilation, idioms, atol)
 
 
@@ -62,18 +64,32 @@ def _needs_fit(eqn: JaxprEqn, encrypted: dict[Var, JaxprEqn], idioms: Idioms) ->
     )
 
 
+def _by_default(compilation: Compilation, idioms: Idioms) -> Compilation:
+    """Kinks are refined only where their errors would spoil a later fit, as in log(clip(p, 1e-4, 1))."""
+    try:
+        return _settled(compilation, idioms, None).result()
+    except TooCoarse:
+        for bits in _REFINEMENTS:
+            with contextlib.suppress(RangeError):
+                return _settled(compilation, idioms, None, KINK_SHARE / 2**bits).result()
+        raise
+
+
 def _coarsest(compilation: Compilation, idioms: Idioms, atol: float) -> Compilation:
     """Search for the share. The error is about proportional to it, but moves in steps, as the degrees do.
 
     No error shows that a step's gap has widened, so fits that widen one are never coarser than a kink's default.
     """
     good, bad, share = 0.0, math.inf, _FIRST  # what is known to be fine enough, and too coarse
-    best, failure, least, unreachable, coarsest = None, None, math.inf, 0.0, _COARSEST
+    best, least, unreachable, coarsest = None, math.inf, 0.0, _COARSEST
+    failure: RangeError | None = None
     for _ in range(_TRIES):
         try:
             run = _settled(compilation, idioms, share)
         except OutOfReach as error:
             failure, unreachable, guess = error, share, share * 16
+        except TooCoarse as error:
+            failure, bad, guess = failure or error, share, share / 16
         else:
             if run.error is None:
                 raise InputError(
@@ -106,15 +122,18 @@ def _coarsest(compilation: Compilation, idioms: Idioms, atol: float) -> Compilat
     )
 
 
-def _settled(compilation: Compilation, idioms: Idioms, share: float | None) -> "_Run":
+def _settled(
+    compilation: Compilation, idioms: Idioms, share: float | None, kink_share: float = KINK_SHARE
+) -> "_Run":
     """A run in which every carry keeps to its range. One that does not is widened, and in the end given up."""
     guesses: dict[Name, Span] = {}
+    shares = share, kink_share
     complaint = None
     for attempt in (
         itertools.count() if has_loops(compilation.jaxpr.eqns) and not compilation.options.samples else ()
     ):
         try:
-            carries = _Run(compilation, idioms, share, guesses, search=True).carries
+            carries = _Run(compilation, idioms, shares, guesses, search=True).carries
         except Error:
             if complaint is None:
                 raise
@@ -125,7 +144,7 @@ def _settled(compilation: Compilation, idioms: Idioms, share: float | None) -> "
         complaint = carries.complaint(unsettled[0])
     if UNBOUNDED in guesses.values() and complaint:
         compilation = compilation.replace(workspace=compilation.workspace | {"unsettled": complaint})
-    return _Run(compilation, idioms, share, guesses)
+    return _Run(compilation, idioms, shares, guesses)
 
 
 class _Run:
@@ -135,12 +154,12 @@ class _Run:
         self,
         compilation: Compilation,
         idioms: Idioms,
-        share: float | None,
+        shares: tuple[float | None, float],
         guesses: Mapping[Name, Span],
         search: bool = False,
     ) -> None:
         self.compilation, self.idioms, self.rewriter = compilation, idioms, Rewriter(compilation)
-        self.rules = Rules(Fitter(Tracker(self.rewriter), share))
+        self.rules = Rules(Fitter(Tracker(self.rewriter), *shares))
         self.error: float | None = 0.0
         self._values: dict[Var, Any] = {}
         self.carries = Carries(self.rules, guesses, self._value, search)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -118,7 +119,7 @@ class _Search:
             if near and bits >= self._scale_bits(ring) and (candidate := self._priced(preset(name), True)):
                 found.append(candidate)
         found.sort(key=lambda c: (c.cost / (_PRESET_BONUS if c.is_preset else 1), -c.params.scale_bits))
-        for candidate in found:
+        for candidate in itertools.chain(found, self._finer()):
             # A little below atol, since later passes draw the errors afresh.
             if (
                 not self.options.atol
@@ -126,6 +127,19 @@ class _Search:
             ):
                 return candidate
         raise self._refusal()
+
+    def _finer(self) -> Iterator[_Candidate]:
+        """Ever larger scales, up to the largest. Only small errors fall in proportion to the scale."""
+        if not self.options.atol:
+            return
+        chains = {}
+        for bits in range(self._scale_bits(self.rings[0]) + 1, MAX_SCALE_BITS + 1):
+            depth = self.demands.depth + self.spare(bits)
+            if params := next(
+                filter(None, (_build(r, bits, depth, self.options.security) for r in self.rings)), None
+            ):
+                chains[bits] = params
+        yield from filter(None, (self._priced(chains[bits]) for bits in sorted(chains)[::-4][::-1]))
 
     def _scale_bits(self, ring: int) -> int:
         """The scale that about meets the target. Errors grow with the ring degree."""
@@ -169,6 +183,12 @@ class _Search:
             sets = (_build(r, bits, depth + self.spare(bits), security) for r in self.rings)
             if params := next(filter(None, sets), None):
                 reached = (noise.estimate(self.compilation, params) or 0) / 0.7
+                if math.isinf(reached):
+                    return ParameterError(
+                        f"atol={self.options.atol:g} is out of reach: rounding errors swamp the result, even with "
+                        f"{params.name}.\n"
+                        "  Narrow the ranges, keep them away from poles, or pass samples as calibrate=."
+                    )
                 reached *= 2 if self.fits else 1  # the fits take up to half
                 return ParameterError(
                     f"atol={self.options.atol:g} is out of reach. The best is atol={reached * 1.06:.2g}, "
