@@ -1,5 +1,6 @@
 """Composed polynomials and iterations keep their stated errors, however fine they are asked to be."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ from numpy.polynomial.chebyshev import Chebyshev, chebval
 import fhejax as fhe
 from fhejax.compiler.approximation import methods
 from fhejax.compiler.approximation.minimax import sign_stages
-from tests.compiler.fitting import compiled
+from tests.compiler.fitting import compiled, error_of, fits
+from tests.compiler.test_masks import cases
 from tests.support import UNIT, run_encrypted, worst
 
 
@@ -52,3 +54,20 @@ def test_the_sign_of_zero_encrypted():
         np.arange(64) // 60.0,
     )
     assert worst(run_encrypted(program, x), x) <= program.estimated_error < 1e-2
+
+
+MEETING = {
+    "leaky_relu": lambda x: jax.nn.leaky_relu(0.5 - 4 * x),
+    "elu": lambda x: jax.nn.elu(4 * x, 2.0),
+    "selu": lambda x: jax.nn.selu(4 * x),
+    "hard_tanh": lambda x: jax.nn.hard_tanh(4 * x),
+    "of a sum": lambda x: jax.nn.leaky_relu(jnp.sin(3 * x) + x * x),
+    "twice": lambda x: jax.nn.leaky_relu(jax.nn.leaky_relu(4 * x, 0.3) - 1),
+}
+
+
+@pytest.mark.parametrize("function", cases(MEETING, "leaky_relu"))
+def test_cases_that_meet_have_no_gap(function):
+    program = compiled(function, (2048, UNIT), atol=1e-3)
+    assert error_of(program, function, np.linspace(-1, 1, 2048)) <= 1e-3
+    assert "no promise" not in str(fits(program))

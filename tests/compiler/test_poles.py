@@ -28,6 +28,7 @@ AFTER_KINKS = {
     "log of clip": (lambda x: jnp.log(jnp.clip(x, 0.01, 1)), 1e-2, 1e-2),
     "an assumed clip": (lambda x: jnp.log(assumed(jnp.clip(x, 1e-4, 1), 1e-4)), None, 0.3),
     "an assumed divisor": (lambda x: 1e-4 / assumed(jax.nn.relu(x - 0.5) + 1e-3, 1e-3), 0.5, 0.05),
+    "abs of a quotient": (lambda x: jnp.abs(0.1 / (3 * jnp.abs(x) + 0.1)) ** 1.5, None, 0.1),
     "a sigmoid by hand": (lambda x: 3 / (2 + 5 * jnp.exp(-30 * x)), None, 1e-5),
     "its slope by hand": (lambda x: jnp.exp(20 * x) / (1 + jnp.exp(20 * x)) ** 2, None, 1e-6),
 }

@@ -14,6 +14,7 @@ from fhejax.compiler.approximation import chains, methods
 from fhejax.compiler.approximation.chains import RELU, STEPS, Node, X
 from fhejax.compiler.approximation.curves import Curve
 from fhejax.compiler.approximation.intervals import Interval, interval
+from fhejax.compiler.approximation.kinks import as_maxima
 from fhejax.compiler.approximation.minimax import MAX_DEGREE, Fit, Survey, fit_at, fit_within, survey
 from fhejax.compiler.approximation.outliers import fitted_apart
 from fhejax.compiler.approximation.swamping import hidden_among
@@ -73,7 +74,7 @@ class Fitter:
         done = self._done[base]
         if node not in done:
             whole = None if node.is_polynomial else self._fitted(base, node)
-            done[node] = whole or self._in_pieces(base, node)
+            done[node] = whole or self._without_gaps(base, node) or self._in_pieces(base, node)
         return done[node]
 
     def _fitted(self, base: Tracked, node: Node) -> Tracked | None:
@@ -276,6 +277,13 @@ class Fitter:
         x = method.run(base.wide().x if base.unmarked is None else base.unmarked)
         return Tracked(x, ball, error, runs, None, True, own_error=own, gap=None if promise else base.gap)
 
+    def _without_gaps(self, base: Tracked, node: Node) -> Tracked | None:
+        if all(step.op != "select" for step in node.steps):
+            return None
+        low, high = interval(base, self.margin).hull
+        other = as_maxima(node, (low + high + (high - low) * survey(node, low, high).points) / 2)
+        return None if other is node else self.realise(base, other)
+
     def _in_pieces(self, base: Tracked, node: Node) -> Tracked:
         """The chain's last step, on its parts."""
         call, part = self.tracker.call, functools.partial(self.realise, base)
@@ -292,13 +300,20 @@ class Fitter:
         if node.op == "max":
             return self._maximum(base, node)
         if node.op != "product":
-            return self.realise(part(node.parts[0]), chains.apply(node.op, X, param=node.param))
+            return self._composed(base, node.parts[0], chains.apply(node.op, X, param=node.param))
         if len(node.parts) > 1:
             factors = (part(chains.multiply(pair)) for pair in zip(node.parts, node.param, strict=True))
             return call(lambda *xs: functools.reduce(operator.mul, xs), *factors)
         if (power := chains.multiply((X, node.param[0]))).is_polynomial:
             return call(lambda x: x ** int(node.param[0]), part(node.parts[0]))
-        return self.realise(part(node.parts[0]), power)
+        return self._composed(base, node.parts[0], power)
+
+    def _composed(self, base: Tracked, inner: Node, outer: Node) -> Tracked:
+        """Its own error is that of both fits, which is only known apart from the base's if that has none."""
+        result = self.realise(self.realise(base, inner), outer)
+        if inner.is_polynomial:
+            return result
+        return result.replace(own_error=None if base.error is None or np.any(base.error) else result.error)
 
     def _own_error(self, base: Tracked, node: Node) -> Any:
         return 0.0 if node.is_polynomial else self.realise(base, node).own_error
@@ -315,7 +330,8 @@ class Fitter:
         total = self.tracker.call(operator.add, self.realise(base, second), excess)
         owns = [excess.own_error, self._own_error(base, second), self._own_error(base, difference)]
         span = float(base.ends[0].min()), float(base.ends[1].max())
-        if any(own is None for own in owns):
+        has_gap = any(step.op in STEPS for step in node.steps)  # in which no bound holds
+        if has_gap or any(own is None for own in owns):
             return total
         total = total.replace(own_error=(own := sum(owns)))
         if not np.isfinite(span).all() or not (found := survey(node, *span)).is_finite:
