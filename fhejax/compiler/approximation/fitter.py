@@ -17,6 +17,15 @@ from fhejax.compiler.approximation.intervals import Interval, interval
 from fhejax.compiler.approximation.kinks import as_maxima
 from fhejax.compiler.approximation.minimax import MAX_DEGREE, Fit, Survey, fit_at, fit_within, survey
 from fhejax.compiler.approximation.outliers import fitted_apart
+from fhejax.compiler.approximation.refusals import (
+    DECLARE,
+    REFILL,
+    OutOfReach,
+    TooCoarse,
+    loss_hint,
+    name_of,
+    refusal,
+)
 from fhejax.compiler.approximation.swamping import hidden_among
 from fhejax.compiler.approximation.tracking import EXACT, FITTED, SHAKEN, Tracked, Tracker, capped, constant
 from fhejax.compiler.ir import hints
@@ -29,20 +38,6 @@ GAP_SHARE, FINEST_GAP = 2.0**-8, 2.0**-20  # of the largest argument of a step
 _CHEAP, _CHEAP_RECIPROCAL = 255, 63
 _LEAST_RATIO = 2.0**-50  # of an interval's ends. Below it, an iteration makes no progress in float64.
 _RECIPROCAL, _INVERSE_ROOT = (chains.multiply((X, exponent)) for exponent in (-1, -0.5))
-_NAMES = {"positive": "comparison", "zero": "equality", "logistic": "sigmoid", "select": "where"}
-_POWERS = {-1.0: "division", 0.5: "sqrt", -0.5: "rsqrt"}
-_DECLARE = (
-    "State the range of its argument with fhe.assume_range(x, low, high), or pass samples as calibrate="
-)
-_REFILL = "Fill masked entries with a number just beyond the others' range, or leave them out, as in x[mask]"
-
-
-class OutOfReach(RangeError):
-    """No fit has the tolerance that was asked for."""
-
-
-class TooCoarse(RangeError):
-    """Earlier fits may take a value out of the range in which it is of use."""
 
 
 class Fitter:
@@ -98,11 +93,11 @@ class Fitter:
         span, is_last = interval(base, self.margin, node.is_singular), _is_single_step(node)
         if not span.is_bounded:
             if base.ball is not None and not np.isfinite(base.ball.centre).all():
-                raise _refusal(node, "meets an infinity or a NaN, such as a mask of -inf", _REFILL)
-            raise _refusal(
+                raise refusal(node, "meets an infinity or a NaN, such as a mask of -inf", REFILL)
+            raise refusal(
                 node,
                 "needs the range of its argument, and none is known",
-                "Give every argument a range=. " + _DECLARE,
+                "Give every argument a range=. " + DECLARE,
             )
         if base.degree is None and node.op in STEPS and is_last:
             return self._step(base, node, span)
@@ -114,7 +109,7 @@ class Fitter:
             if is_last or base.degree is not None:
                 cause = f"has a pole or no value somewhere in {span}"
                 kind = TooCoarse if self._is_pushed(base, node, span) else RangeError
-                raise kind(*_refusal(node, cause, _DECLARE + _loss_hint(node)).args)
+                raise refusal(node, cause, DECLARE + loss_hint(node), kind)
             return None
         if base.degree is not None:
             return self._polynomial(
@@ -136,8 +131,8 @@ class Fitter:
         if fits := self._fits(node, surveys, MAX_DEGREE, lost):
             return self._polynomial(base, node, span, surveys, fits, floor)
         cause = f"needs a degree above {MAX_DEGREE} on {span}, or has a pole there"
-        cure = f"{_DECLARE}. Or allow a larger error, with atol= or fhe.approximate(f, degree=)"
-        raise OutOfReach(*_refusal(node, cause, cure).args)
+        cure = f"{DECLARE}. Or allow a larger error, with atol= or fhe.approximate(f, degree=)"
+        raise refusal(node, cause, cure, OutOfReach)
 
     def _is_pushed(self, base: Tracked, node: Node, span: Interval) -> bool:
         """Whether it may be only the errors of earlier fits that stretch the interval to a pole."""
@@ -218,8 +213,8 @@ class Fitter:
         moved = 2 * reach if error is None else float(np.max(error))
         gap = node.param or min(GAP_SHARE * reach, base.gap or math.inf)
         if gap < FINEST_GAP * reach:
-            cure = f"{_DECLARE}. A gap is at least 2^-20 of the largest difference"
-            raise _refusal(node, f"cannot tell apart values that differ by {gap:.2g}, in {span}", cure)
+            cure = f"{DECLARE}. A gap is at least 2^-20 of the largest difference"
+            raise refusal(node, f"cannot tell apart values that differ by {gap:.2g}, in {span}", cure)
         blurred = 4 * moved > gap
         self.blurs |= blurred
         missed = blurred and gap in (node.param, base.gap)  # the data lie just that far apart
@@ -271,7 +266,7 @@ class Fitter:
                 runs = np.stack([method.run(given[FITTED]), exact, shaken + signs * own])
         if method.text:
             line = where(source_info_util.current()).partition(",")[0]
-            note = f"{_name(node)} at {line}, on {span}: {method.text}, error {own.max():.2g}{promise}"
+            note = f"{name_of(node)} at {line}, on {span}: {method.text}, error {own.max():.2g}{promise}"
             self.notes[note] += 1
             self.curves.setdefault(note, Curve(node, method.run, span.ends))
         x = method.run(base.wide().x if base.unmarked is None else base.unmarked)
@@ -344,9 +339,7 @@ def _require_visible(base: Tracked, node: Node, span: Interval) -> None:
     """A step or a kink resolves only a share of its interval."""
     if base.swamped and not base.gap and GAP_SHARE * np.ptp(span.hull) > base.swamped / 2:
         cause = f"would span {span}, and so not see encrypted values that are at most {base.swamped:.2g}"
-        raise _refusal(
-            node, cause, f"{_REFILL}. If this is no mask, use fhe.approximate with gap= or degree="
-        )
+        raise refusal(node, cause, f"{REFILL}. If this is no mask, use fhe.approximate with gap= or degree=")
 
 
 def _affine(slope: Any, offset: Any, x: Any) -> Any:
@@ -397,25 +390,3 @@ def _is_reciprocal(node: Node) -> bool:
 def _holds_pole(node: Node, found: Survey) -> bool:
     """For tan, whose poles no float hits."""
     return node.op == "tan" and bool(np.any(np.diff(found.values) < -1))
-
-
-def _name(node: Node) -> str:
-    names = []
-    for step in node.steps:
-        if step.op == "product":
-            names += [_POWERS.get(e, "power") for e in step.param if e < 0 or e % 1]
-        elif step.op not in ("x", "sum"):
-            names.append(_NAMES.get(step.op, step.op))
-    *others, last = dict.fromkeys(names or ["polynomial"])
-    return f"{', '.join(others)} and {last}" if others else last
-
-
-def _loss_hint(node: Node) -> str:
-    if not node.has_pole and node.op != "log":
-        return ""
-    return ". For the logarithm of a probability, use jax.nn.softplus, log_sigmoid or log_softmax"
-
-
-def _refusal(node: Node, cause: str, cure: str) -> RangeError:
-    source = source_info_util.current()
-    return RangeError(f"the {_name(node)} at {where(source)} {cause}.\n  {cure}.")

@@ -15,9 +15,10 @@ from jax.extend import source_info_util
 from fhejax._jax import JaxprEqn
 from fhejax.compiler.approximation import chains, methods
 from fhejax.compiler.approximation.chains import SMOOTH, Node, X
-from fhejax.compiler.approximation.fitter import FINEST_GAP, Fitter, TooCoarse
+from fhejax.compiler.approximation.fitter import FINEST_GAP, Fitter
 from fhejax.compiler.approximation.outliers import without_infinities, without_losers
 from fhejax.compiler.approximation.reductions import EXPANSIONS, EXTREMA, LOGIC, contests
+from fhejax.compiler.approximation.refusals import TooCoarse
 from fhejax.compiler.approximation.swamping import hidden_among
 from fhejax.compiler.approximation.tracking import EXACT, FITTED, Tracked, capped, constant, replay
 from fhejax.compiler.approximation.views import ONE, Value, View, beside, emitted, shared

@@ -11,8 +11,9 @@ import numpy as np
 
 from fhejax._jax import JaxprEqn, Var
 from fhejax.compiler.approximation.carries import UNBOUNDED, Carries, Name, Span
-from fhejax.compiler.approximation.fitter import KINK_SHARE, Fitter, OutOfReach, TooCoarse
+from fhejax.compiler.approximation.fitter import KINK_SHARE, Fitter
 from fhejax.compiler.approximation.idioms import Idioms
+from fhejax.compiler.approximation.refusals import OutOfReach, TooCoarse
 from fhejax.compiler.approximation.rules import APPROXIMATED, Rules
 from fhejax.compiler.approximation.softmax import Softmaxes
 from fhejax.compiler.approximation.tracking import Tracked, Tracker, constant
