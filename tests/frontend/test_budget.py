@@ -1,6 +1,7 @@
 """Stating a program's memory, and running it under a budget."""
 
 import functools
+import gc
 import re
 import threading
 import weakref
@@ -50,6 +51,19 @@ def copies(monkeypatch):
 
     monkeypatch.setattr(residency, "to_device", counted)
     return seen
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_a_call_lets_go_of_its_arguments_without_the_garbage_collector(batch):
+    program = compiled().bind(all_keys(0))
+    gc.disable()
+    try:
+        x = client(TINY, 0).encrypt(uniform(*batch, 64), TOP, batch_dims=len(batch))
+        held = [weakref.ref(y.ciphertext.data) for y in (x, jax.block_until_ready(program(x)))]
+        del x
+        assert [ref() for ref in held] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_the_statement_adds_up_the_arrays_of_a_call():

@@ -210,18 +210,20 @@ def run_repeating(
 
     A marker is visited with its value as the only operand, and `visit` returns that.
     """
+    run(nest(eqns), functools.partial(_visit_or_repeat, visit, staged), values, keep)
 
-    def outer(loop: Any, *operands: Any) -> Any:
-        if not isinstance(loop, Loop):
-            return visit(loop, *operands)
-        state, turn = loop.start(operands), functools.partial(loop.turn, outer, operands)
-        if staged:
-            state = loop.repeat(turn, loop.typed(state))
-        for index in range(0 if staged else loop.count):
-            state = turn(np.int32(index), state)
-        return list(map(visit, loop.lasts, loop.results(state)))
 
-    run(nest(eqns), outer, values, keep)
+def _visit_or_repeat(visit: Visit, staged: bool, part: Any, *operands: Any) -> Any:
+    # Not a closure: one that names itself is a cycle, which would keep all that `visit` holds in memory.
+    if not isinstance(part, Loop):
+        return visit(part, *operands)
+    inner = functools.partial(_visit_or_repeat, visit, staged)
+    state, turn = part.start(operands), functools.partial(part.turn, inner, operands)
+    if staged:
+        state = part.repeat(turn, part.typed(state))
+    for index in range(0 if staged else part.count):
+        state = turn(np.int32(index), state)
+    return list(map(visit, part.lasts, part.results(state)))
 
 
 def malformed(eqns: Sequence[JaxprEqn], results: Iterable[Any]) -> list[str]:
