@@ -20,6 +20,15 @@ def import_nnx():
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
+def cases(table, *quick):
+    """A table's values as parameters, of which all but the named ones are slow."""
+    assert set(quick) <= set(table)
+    return [
+        pytest.param(value, id=name, marks=() if name in quick else pytest.mark.slow)
+        for name, value in table.items()
+    ]
+
+
 def uniform(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).uniform(-1, 1, shape)
 

@@ -93,6 +93,7 @@ def test_the_text_form_keeps_them():
     assert to_text(from_text(to_text(schedule), schedule.materials)) == to_text(schedule)
 
 
+@pytest.mark.slow
 def test_the_preset_is_chosen_when_no_chain_is_deep_enough():
     def spelled_out(x):
         return functools.reduce(lambda y, _: rounds(1)(y), range(100), x)

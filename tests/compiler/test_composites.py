@@ -10,8 +10,7 @@ import fhejax as fhe
 from fhejax.compiler.approximation import methods
 from fhejax.compiler.approximation.minimax import sign_stages
 from tests.compiler.fitting import compiled, error_of, fits
-from tests.compiler.test_masks import cases
-from tests.support import UNIT, run_encrypted, worst
+from tests.support import UNIT, cases, run_encrypted, worst
 
 
 @pytest.mark.parametrize("tolerance", [1e-3, 1e-9])

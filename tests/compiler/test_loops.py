@@ -217,6 +217,7 @@ def test_a_loop_is_searched_for_where_it_is_unstable(function, x):
     assert 0.01 < error_of(schedule, function, x) <= schedule.workspace["fit_error"]
 
 
+@pytest.mark.slow
 def test_an_unstable_loop_is_named_and_the_cures_work():
     def long(x):  # from any float beside the border it settles, and its last slope is small
         return bistable(x, 300)

@@ -14,17 +14,11 @@ import fhejax as fhe
 from fhejax import compiler
 from fhejax.errors import RangeError, UnsupportedError
 from tests.compiler.fitting import SCHEDULE, compiled, error_of, fits
-from tests.support import UNIT, uniform, worst
+from tests.support import UNIT, cases, uniform, worst
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 slow = pytest.mark.slow
 KEPT, X = np.array([True, False, True, True]), np.array([-1, 0.9, -0.5, 0.5])
-
-
-def cases(table, *quick):
-    return [
-        pytest.param(value, id=name, marks=() if name in quick else slow) for name, value in table.items()
-    ]
 
 
 MASKED = {

@@ -13,7 +13,7 @@ from fhejax.compiler import check_mathematics, check_structure, from_text, to_te
 from fhejax.compiler.ir import loops
 from tests.compiler.test_bootstraps import BOOT, E, bootstraps, planned, rounds
 from tests.compiler.test_loops import error_of
-from tests.support import TINY, UNIT, as_spec, client, run_encrypted, sample, simulated, uniform, worst
+from tests.support import TINY, UNIT, as_spec, cases, client, run_encrypted, sample, simulated, uniform, worst
 
 
 def shape_of(schedule):
@@ -120,9 +120,12 @@ CASES = {
 @pytest.mark.parametrize(
     "calibrated", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["ranges", "samples"]
 )
-@pytest.mark.parametrize("name", CASES)
-def test_each_loop_is_one_block(name, calibrated):
-    function, shapes, shape = CASES[name]
+@pytest.mark.parametrize(
+    "case",
+    cases(CASES, "two deep", "side by side", "epochs of public batches", "xs and ys", "a key through both"),
+)
+def test_each_loop_is_one_block(case, calibrated):
+    function, shapes, shape = case
     specs = list(map(as_spec, shapes))
     values = tuple(map(sample, specs, range(2)))
     with jax.numpy_dtype_promotion("standard"):
@@ -131,12 +134,14 @@ def test_each_loop_is_one_block(name, calibrated):
     assert error_of(schedule, function, *values) < 1e-11
 
 
+@pytest.mark.slow
 def test_the_program_grows_with_neither_trip_count():
     small, *large = (planned(twice(*counts), E(8, range=UNIT)) for counts in [(6, 9), (6, 900), (600, 9)])
     assert {len(x.jaxpr.eqns) for x in large} == {len(small.jaxpr.eqns)}
     assert max(loops.repetitions(large[0].jaxpr.eqns)) == 6 * 900
 
 
+@pytest.mark.slow
 def test_the_gradient_passes_through_both():
     function = jax.grad(lambda x: twice(4, 5)(x).sum())
     schedule = planned(function, E(4, range=UNIT), samples=((uniform(4),),))
@@ -181,6 +186,7 @@ def test_an_inner_loop_that_is_unstable_in_one_outer_turn_cannot_meet_atol():
         planned(chaos, E(8, range=(0.1, 0.9)), atol=1e-2, samples=((np.linspace(0.1, 0.9, 8),),))
 
 
+@pytest.mark.slow
 def test_a_short_inner_loop_without_one_range_is_unrolled():
     rotation = np.array([[0.6, 0.8], [-0.8, 0.6]])
     function = times(300, lambda y: times(5, lambda z: rotation @ z)(0.1 * y * y + 0.1))

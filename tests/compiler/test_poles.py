@@ -8,8 +8,7 @@ import pytest
 import fhejax as fhe
 from fhejax.errors import ParameterError, RangeError
 from tests.compiler.fitting import SCHEDULE, compiled, error_of
-from tests.compiler.test_masks import cases
-from tests.support import UNIT
+from tests.support import UNIT, cases
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 X = np.concatenate([np.linspace(-1, 1, 41), np.geomspace(1e-7, 0.1, 23)])

@@ -81,6 +81,7 @@ def test_large_values_get_a_level_or_an_error():
         function.compile(spec.replace(params=TINY))
 
 
+@pytest.mark.filterwarnings("ignore:the estimated error")
 def test_exploding_bounds_are_tamed_by_calibration():
     function, spec = fhe.jit(squares(11), params=DEEP), E(16, range=UNIT)
     with pytest.raises(fhe.Error, match="calibrate="):
