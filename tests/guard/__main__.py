@@ -1,7 +1,9 @@
 """Sweep guarded programs from just inside their ranges to far outside, and compare their cost with unguarded ones.
 
-Without --resnet or --minilm it runs the small programs, encrypted. Their ring of 64 slots suits the sweeps, but its
-times are mostly Python's, so time a larger one: --slots 4096 --paths 0 --repeats 10.
+Without --resnet, --minilm or --load it runs the small programs, encrypted. Their ring of 64 slots suits the sweeps, but
+its times are mostly Python's, so time a secure one: --slots 32768 --paths 0 --repeats 20.
+
+--save does all the clear work for ResNet-20, and --load the encrypted runs, so that those can go to another machine.
 """
 
 import argparse
@@ -16,9 +18,11 @@ import numpy as np
 
 import fhejax as fhe
 from tests.guard.cases import CASES, WILD
-from tests.guard.sweeping import Case, estimated_cost, sweep
+from tests.guard.sweeping import Case, Encrypting, Trial, estimated_cost, tally, trials
+from tests.support import client
 
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
+SECURE = 32768  # slots
 
 
 def resnet(path, count):
@@ -45,45 +49,79 @@ def minilm():
     return Case(lambda x: example.layer(weights, x), spec, [(x,) for x in embedded], [])
 
 
-def seconds(case, programs, repeats):
-    """The least CPU time of a call of each program, taken in turns."""
-    x, runs = case.samples[0][0], []
-    for program in programs:
-        io = program.interface
-        runs.append((program.bind(case.owner.evaluation_keys(io.keys)), case.owner.encrypt(x, io.inputs[0])))
+@dataclasses.dataclass
+class Study(Encrypting):
+    """A program with its guard and without, and the inputs to run."""
 
-    def timed(server, x):
-        start = time.process_time()
-        jax.block_until_ready(server(x))
-        return time.process_time() - start
+    program: fhe.Program
+    plain: fhe.Program
+    ordinary: np.ndarray
+    trials: list[Trial]
 
-    return np.min([[timed(*run) for run in runs] for _ in range(repeats + 1)], axis=0)
+    def save(self, folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        fhe.save(self.program, folder / "guarded.fhe")
+        fhe.save(self.plain, folder / "plain.fhe")
+        columns = dict(zip(Trial._fields, zip(*self.trials, strict=True), strict=True))
+        np.savez_compressed(folder / "inputs.npz", ordinary=self.ordinary, **columns)
+
+    @classmethod
+    def load(cls, folder):
+        programs = (fhe.load(folder / f"{name}.fhe", allow_insecure=True) for name in ("guarded", "plain"))
+        with np.load(folder / "inputs.npz") as arrays:
+            return cls(*programs, arrays["ordinary"], list(map(Trial, *map(arrays.get, Trial._fields))))
+
+    def seconds(self, repeats):
+        """Of each call of the two programs, taken in turns: CPU time on a CPU, and else the time on the clock."""
+        clock = time.process_time if jax.default_backend() == "cpu" else time.perf_counter
+        io = self.plain.interface
+        owner = client(io.params, 0)
+        plain = self.plain.bind(owner.evaluation_keys(io.keys)), owner.encrypt(self.ordinary, io.inputs[0])
+        runs = (self.server, self.encrypt(self.ordinary)), plain
+
+        def timed(server, x):
+            start = clock()
+            jax.block_until_ready(server(x))
+            return clock() - start
+
+        return np.array([[timed(*run) for run in runs] for _ in range(repeats + 2)])[2:]
 
 
-def report(name, case, options):
-    encrypted = not (options.simulate or options.minilm)
+def prepare(name, case, options):
     guarded, plain = case.program, case.compile(guard=False)
     more = {k: f"{plain.counts[k]} -> {n}" for k, n in guarded.counts.items() if n != plain.counts[k]}
-    print(
-        f"{name}: the bound is {guarded.estimated_error:.2g}, and the guard has {len(case.totals)} ciphertexts"
-    )
-    print(
-        f"  estimated cost {estimated_cost(guarded) / estimated_cost(plain) - 1:+.1%}, counts {more}",
-        flush=True,
-    )
-    if encrypted and options.repeats:
-        with_guard, without = seconds(case, (guarded, plain), options.repeats)
-        print(f"  CPU time {with_guard / without - 1:+.1%}, of {without:.3g} s", flush=True)
-    if case.paths:
-        run = case.encrypted if encrypted else case.in_the_clear
-        print(f"  {sweep(case, run, options.points, options.steps)}", flush=True)
+    print(f"{name}: the guard has {len(case.totals)} ciphertexts")
+    print(f"  estimated cost {estimated_cost(guarded) / estimated_cost(plain) - 1:+.1%}, counts {more}")
+    return Study(guarded, plain, case.samples[0][0], list(trials(case, options.points, options.steps)))
+
+
+def report(study, run, repeats):
+    params = study.program.interface.params
+    print(f"  {params.name}, security {params.security}: the bound is {study.program.estimated_error:.2g}")
+    if study.trials:
+        print(f"  {tally(study.program, run, study.trials)}", flush=True)
+    if repeats:
+        seconds = study.seconds(repeats)
+        for name, pick in ("least", np.min), ("median", np.median):
+            guarded, plain = pick(seconds, axis=0)
+            print(f"  {name} time {guarded / plain - 1:+.1%}, of {plain:.3g} s", flush=True)
 
 
 def on_ring(case, slots):
     params = case.options["params"]
     way = params.schedule or params.bootstraps
-    params = fhe.Parameters(slots=slots, depth=params.depth, bootstrap=way, insecure=True)
+    params = fhe.Parameters(slots=slots, depth=params.depth, bootstrap=way, insecure=slots < SECURE)
     return dataclasses.replace(case, options={"params": params})
+
+
+def chosen(options):
+    if options.load:
+        return {}
+    if options.minilm:
+        return {"MiniLM layer": minilm()}
+    if options.resnet:
+        return {"ResNet-20": resnet(options.resnet, options.paths)}
+    return {name: on_ring(CASES[name](options.paths), options.slots) for name in options.only}
 
 
 def main():
@@ -101,14 +139,20 @@ def main():
     parser.add_argument("--repeats", type=int, default=0, help="how many calls to time")
     parser.add_argument("--slots", type=int, default=64, help="of the small programs' ring")
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES, help="of the small programs")
+    parser.add_argument("--save", type=pathlib.Path, metavar="FOLDER", help="for one program and its inputs")
+    parser.add_argument("--load", type=pathlib.Path, metavar="FOLDER", help="from --save")
     options = parser.parse_args()
-    if options.minilm:
-        report("MiniLM layer", minilm(), options)
-    elif options.resnet:
-        report("ResNet-20", resnet(options.resnet, options.paths), options)
-    else:
-        for name in options.only:
-            report(name, on_ring(CASES[name](options.paths), options.slots), options)
+    if options.save and not (options.paths and (options.resnet or len(options.only) == 1)):
+        parser.error("--save takes one program, with at least one path")
+    if options.load:
+        study = Study.load(options.load)
+        report(study, study.encrypted, options.repeats)
+    for name, case in chosen(options).items():
+        study = prepare(name, case, options)
+        if options.save:
+            study.save(options.save)
+        elif not options.minilm:
+            report(study, case.in_the_clear if options.simulate else study.encrypted, options.repeats)
 
 
 if __name__ == "__main__":

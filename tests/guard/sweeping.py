@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,11 +19,41 @@ from fhejax.compiler.ir import hints, slots
 from fhejax.compiler.ir.state import fixed_top
 from fhejax.errors import RangeError
 from fhejax.frontend.guards import of_result
-from tests.support import client
+from tests.support import client, worst
+
+
+class Encrypting:
+    """Encrypted runs of a guarded `program` of one array."""
+
+    program: fhe.Program
+
+    @functools.cached_property
+    def owner(self):
+        return client(self.program.interface.params, 0)
+
+    @functools.cached_property
+    def server(self):
+        return self.program.bind(self.owner.evaluation_keys(self.program.interface.keys))
+
+    def encrypt(self, x):
+        return self.owner.encrypt(x, self.program.interface.inputs[0])
+
+    def encrypted(self, x):
+        """What decrypting gives without the guard, and whether it raises with it."""
+        y = self.server(self.encrypt(x))
+        try:
+            result = self.owner.decrypt(y.replace(guards=()))
+        except RangeError:
+            result = np.full(y.shape, np.inf)
+        try:
+            self.owner.decrypt(y)
+        except RangeError as error:
+            return result, "cannot be trusted" in str(error)
+        return result, False
 
 
 @dataclasses.dataclass
-class Case:
+class Case(Encrypting):
     """A function of one array. Each path gives an input for every s in [0, 1], from an ordinary one to a wild one."""
 
     function: Callable
@@ -47,12 +78,11 @@ class Case:
         return plan(self.program.compilation.schedule)
 
     @functools.cached_property
-    def _reference(self):
+    def reference(self):
         return x64(jax.jit(self.function))
 
     def is_harmful(self, x, result):
-        """Whether the result is off by more than ten times the bound."""
-        return not np.abs(result - np.asarray(self._reference(x))).max() <= 10 * self.program.estimated_error
+        return is_harmful(self.program, result, self.reference(x))
 
     @x64
     def is_inside(self, x):
@@ -101,30 +131,6 @@ class Case:
         pairs = zip([*sums, result], limits, strict=False)
         return result, not all(np.abs(values).max() <= limit for values, limit in pairs)
 
-    @functools.cached_property
-    def owner(self):
-        return client(self.program.interface.params, 0)
-
-    @functools.cached_property
-    def server(self):
-        return self.program.bind(self.owner.evaluation_keys(self.program.interface.keys))
-
-    def encrypt(self, x):
-        return self.owner.encrypt(x, self.program.interface.inputs[0])
-
-    def encrypted(self, x):
-        """What decrypting gives without the guard, and whether it raises with it."""
-        y = self.server(self.encrypt(x))
-        try:
-            result = self.owner.decrypt(y.replace(guards=()))
-        except RangeError:
-            result = np.full(y.shape, np.inf)
-        try:
-            self.owner.decrypt(y)
-        except RangeError as error:
-            return result, "cannot be trusted" in str(error)
-        return result, False
-
 
 def last_true(test, steps):
     """By bisection, the ends of the short stretch of [0, 1] in which `test` turns false."""
@@ -135,24 +141,51 @@ def last_true(test, steps):
     return low, high
 
 
-def sweep(case, run, points=8, steps=24):
-    """Counts of runs. They crowd at two places on each path: where a range ends, and where harm begins."""
-    found = collections.Counter(dict.fromkeys(["inside", "false alarms", "outside", "harmful", "raised"], 0))
+def is_harmful(program, result, wanted):
+    """Whether the result is off by more than ten times the bound."""
+    return not np.abs(result - np.asarray(wanted)).max() <= 10 * program.estimated_error
+
+
+class Trial(NamedTuple):
+    x: np.ndarray
+    is_inside: bool
+    wanted: np.ndarray
+
+
+def trials(case, points=8, steps=24):
+    """They crowd at two places on each path: where a range ends, and where harm begins."""
     shares = np.geomspace(1e-6, 1, points)
     for path in case.paths:
         inside, outside = last_true(lambda s, path=path: case.is_inside(path(s)), steps)
         _, harm = last_true(
             lambda s, path=path: not case.is_harmful(path(s), case.guard_values(path(s))[0]), steps
         )
-        for x in map(path, inside * (1 - shares)):
-            if case.is_inside(x):
-                found.update({"inside": 1, "false alarms": int(run(x)[1])})
+        for x in filter(case.is_inside, map(path, inside * (1 - shares))):
+            yield Trial(x, True, case.reference(x))
         far = np.linspace(harm, 1, points + 2)[1:-1]
         for x in map(path, [*(harm + (1 - harm) * shares), *np.linspace(outside, harm, points // 2), *far]):
-            result, raised = run(x)
-            harmful = case.is_harmful(x, result)
-            found.update({"outside": 1, "harmful": int(harmful), "raised": int(harmful and raised)})
-    return dict(found)
+            yield Trial(x, False, case.reference(x))
+
+
+def tally(program, run, trials):
+    """Counts of runs, and the worst error of those inside."""
+    found = dict.fromkeys(["inside", "false alarms", "worst error", "outside", "harmful", "raised"], 0)
+    for x, is_inside, wanted in trials:
+        result, raised = run(x)
+        if is_inside:
+            found["inside"] += 1
+            found["false alarms"] += raised
+            found["worst error"] = max(found["worst error"], float(worst(result, wanted)))
+        else:
+            harmful = is_harmful(program, result, wanted)
+            found["outside"] += 1
+            found["harmful"] += harmful
+            found["raised"] += harmful and raised
+    return found
+
+
+def sweep(case, run, points=8, steps=24):
+    return tally(case.program, run, trials(case, points, steps))
 
 
 def estimated_cost(program):
