@@ -177,6 +177,11 @@ CASES = {
         5,
         5,
     ),
+    "a broadcast that transposes": (
+        lambda x, w: lax.broadcast_in_dim(x, (3, 4, 2), (2, 0)) * lax.broadcast_in_dim(w, (3, 4, 2), (1, 0)),
+        (2, 3),
+        public(4, 3),
+    ),
     "clear random numbers": (lambda x: x * jax.random.uniform(jax.random.key(0), (5,)), 5),
     "indices that are arguments": (
         lambda x, i: (

@@ -270,3 +270,19 @@ def test_calibration_keeps_only_the_arrays_that_are_still_read():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 30 * 8 * 100 * 100 * 8  # the program has 120 arrays
+
+
+def test_a_users_function_is_not_taken_for_the_one_of_jax_that_has_its_name():
+    @jax.jit
+    def solve(a, b):
+        return jnp.linalg.solve(a + 0.01 * jnp.eye(2), b)
+
+    @jax.jit
+    def polyval(p, x):
+        return jnp.polyval(p, jnp.clip(x, -1, 1))
+
+    a, b = np.array([[0.03, 0.01], [0.01, 0.02]]), np.array([0.01, 0.02])
+    ridge = compiled(lambda a, b: solve(a, b), ((2, 2), UNIT), (2, UNIT), calibrate=[(a, b), (1.1 * a, b)])
+    assert error_of(ridge, solve, a, b) < 1e-3
+    clipped = compiled(lambda p, x: polyval(p, x), fhe.Public(4, range=UNIT), (2, (-2, 2)))
+    assert error_of(clipped, polyval, np.ones(4), np.array([2.0, -2])) < 0.05

@@ -17,6 +17,12 @@ def polyval(coefficients: Any, x: Any) -> Any:
     return terms[0]
 
 
+def ordered_broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
+    """`lax.broadcast_in_dim` may also transpose. Every pass takes a broadcast to keep the order of its axes."""
+    x = lax.transpose(x, np.argsort(broadcast_dimensions).tolist())
+    return lax.broadcast_in_dim(x, shape, sorted(broadcast_dimensions))
+
+
 def triangular_solve(a: Any, b: Any, **options: Any) -> Any:
     """`lax.linalg.triangular_solve` as a product with the inverse, which is linear in b."""
     identity = jnp.broadcast_to(jnp.eye(a.shape[-1], dtype=a.dtype), a.shape)

@@ -171,6 +171,7 @@ def _reshape(x: np.ndarray, *, new_sizes: Any, dimensions: Any, **_: Any) -> np.
 
 def _broadcast(x: np.ndarray, *, shape: tuple[int, ...], broadcast_dimensions: Any, **_: Any) -> np.ndarray:
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
+    x = x.transpose(np.argsort(broadcast_dimensions))
     return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
 
 

@@ -90,6 +90,8 @@ def _rule(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
         return operands[0]
     if eqn.primitive.name in _RULES:
         return _RULES[name](rewriter, eqn, *operands)
+    if name == "broadcast_in_dim" and (np.diff(eqn.params["broadcast_dimensions"]) < 0).any():
+        return _expand(rewriter, eqn, expansions.ordered_broadcast, operands)
     # Trip counts, indices and predicates have to be known here. The rest is for the folding pass.
     if all(not v.aval.shape or getattr(v.aval.dtype, "kind", "") in ("b", "i") for v in eqn.outvars):
         return fold_equation(rewriter, eqn, *operands)
@@ -131,21 +133,21 @@ def _expand(rewriter: Rewriter, eqn: JaxprEqn, function: Callable[..., Any], ope
 
 
 def _call(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
-    closed = callee(eqn)
-    if eqn.params.get("name") in ("_roll_static", "_roll_dynamic") and (
-        shifts := _shifts(rewriter, closed, operands)
-    ):
+    """Only JAX's own functions are known by name. A user's `solve` may do anything."""
+    closed, own = callee(eqn), str(eqn.params.get("name", ""))
+    file_name = getattr(open_jaxpr(closed)[0].debug_info, "func_filename", None) or ""
+    rolls = own in ("_roll_static", "_roll_dynamic") and array_function_name(file_name, "roll")
+    if rolls and (shifts := _shifts(rewriter, closed, operands)):
         return [roll_p.bind(rewriter.operand(operands[0]), shifts=shifts)]
-    if eqn.params.get("name") == "polyval" and _is_open_polyval(rewriter, eqn, operands):
+    name = array_function_name(file_name, own.lstrip("_"))
+    if name == "polyval" and _is_open_polyval(rewriter, eqn, operands):
         return _expand(rewriter, eqn, expansions.polyval, operands)
-    if eqn.params.get("name") == "corrcoef" and (result := _correlation(rewriter, closed, operands)):
+    if name == "corrcoef" and (result := _correlation(rewriter, closed, operands)):
         return result
     # JAX traces a library function once, so its equations remember whichever line called it first.
-    file_name = getattr(open_jaxpr(closed)[0].debug_info, "func_filename", None)
     source = source_info_util.current()
-    name = array_function_name(file_name or "", str(eqn.params.get("name", "")).lstrip("_"))
     with at(marks.in_call(source, name) if name else source):
-        if spelling := respelling(rewriter, eqn, operands):
+        if name and (spelling := respelling(rewriter, eqn, operands)):
             return _expand(rewriter, eqn, spelling, operands)
         return _enter(rewriter, closed, *operands, keep_line=not file_name or is_library(file_name))
 
@@ -156,9 +158,7 @@ def _correlation(rewriter: Rewriter, closed: Any, operands: Any) -> list[Any] | 
     last = jaxpr.eqns[-1] if jaxpr.eqns else None
     if last is None or last.params.get("name") != "clip" or last.outvars != jaxpr.outvars or constants:
         return None
-    if not is_library(getattr(jaxpr.debug_info, "func_filename", None) or "") or len(last.outvars) != 1:
-        return None
-    if not any(map(rewriter.is_encrypted, operands)):
+    if len(last.outvars) != 1 or not any(map(rewriter.is_encrypted, operands)):
         return None
     unclipped = jaxpr.replace(eqns=jaxpr.eqns[:-1], outvars=last.invars[:1])
     (result,) = _enter(rewriter, unclipped, *operands, keep_line=True)

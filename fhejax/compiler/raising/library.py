@@ -25,7 +25,7 @@ _COUNTS = {"floor_divide": 2, "remainder": 2, "searchsorted": 2, "solve": 2, "in
 
 
 def respelling(rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Any]) -> Spelling | None:
-    """What to trace in place of this call, if anything."""
+    """What to trace in place of this call of a function of JAX's, if anything."""
     name, types = eqn.params.get("name"), [atom.aval for atom in eqn.invars]
     if eqn.primitive.name != "jit" or _COUNTS.get(str(name)) != len(types) or len(eqn.outvars) != 1:
         return None
