@@ -76,11 +76,6 @@ def _octets(widths: Sequence[int]) -> Iterator[tuple[int, int, int, int]]:
         row += width
 
 
-def packed_bytes(basis: Basis) -> int:
-    """The size of one packed polynomial."""
-    return sum(q.bit_length() for q in basis.primes) * basis.n // 8
-
-
 class TrimmedValue(EncryptedValue):
     """A result with only the limbs that its range needs. It keeps its scale and its spec, and is for decrypting."""
 
