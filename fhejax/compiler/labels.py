@@ -13,18 +13,23 @@ Labels = tuple[str, ...]
 
 
 def labels_of(value: Any) -> Labels | None:
-    """The columns of a DataFrame or the index of a Series, as text. The positions 0, 1, 2 and so on are no names."""
-    pandas = sys.modules.get("pandas")
-    if pandas is None or not isinstance(value, pandas.Series | pandas.DataFrame):
-        return None
+    """The columns of a table or the index of a Series, as text. The positions 0, 1, 2 and so on are no names."""
+    if not _is_pandas(value):  # Arrow has `column_names`, and Polars `columns`
+        names = getattr(value, "column_names", None) or getattr(value, "columns", None)
+        return tuple(names) if isinstance(names, list) and all(isinstance(x, str) for x in names) else None
     names = list(value.axes[-1])
     return None if names == list(range(len(names))) else tuple(map(str, names))
 
 
+def _is_pandas(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.Series | pandas.DataFrame)
+
+
 def sample_labels(value: Any) -> Labels | None:
     """The same for a sample. Dates or numbers in the index of a Series tell which sample it is, and name no entry."""
-    labels = labels_of(value)
-    return None if labels and value.ndim == 1 and not all(isinstance(x, str) for x in value.index) else labels
+    is_series = _is_pandas(value) and value.ndim == 1
+    return None if is_series and not all(isinstance(x, str) for x in value.index) else labels_of(value)
 
 
 def checked_labels(labels: Any, shape: tuple[int, ...]) -> Labels:
@@ -50,13 +55,15 @@ def by_name(value: Any, labels: Labels | None) -> Any:
             raise InputError("these named columns differ in length. Give each the same number of rows.")
         return np.moveaxis(np.ma.array(picked), 0, -1)
     if isinstance(value, list):
-        is_named = any(isinstance(row, Mapping) or hasattr(row, "axes") for row in value)
+        is_named = any(isinstance(row, Mapping) or labels_of(row) for row in value)
         return [by_name(row, labels) for row in value] if is_named else value
     if (names := getattr(getattr(value, "dtype", None), "names", None)) is not None:
         return by_name({name: value[name] for name in names}, labels)
     if (names := labels_of(value)) is None or names == labels:
         return value
-    return value.take(positions(names, labels), axis=value.ndim - 1)
+    if _is_pandas(value):
+        return value.take(positions(names, labels), axis=value.ndim - 1)
+    return np.stack([np.asarray(value[names[i]]) for i in positions(names, labels)], -1)
 
 
 def positions(names: Sequence[str], labels: Labels) -> list[int]:

@@ -161,7 +161,7 @@ class _ArraySpec:
         """
         if self.range is None:
             return values
-        declared, (low, high) = self.range, self.bounds()
+        low, high = self.bounds()
         width = high - low
 
         def admitted(part: np.ndarray) -> np.ndarray:
@@ -172,8 +172,11 @@ class _ArraySpec:
                 return part
             with np.errstate(over="ignore"):
                 is_bound = (part == nearest.astype(np.float32)) & (excess <= width * 2.0**-10)
-            if found := first_where(values, np.asarray(outside & ~is_bound)):
-                raise RangeError(f"{found}, outside the declared range {show_range(declared)}. {cure}")
+            if found := first_where(values, refused := np.asarray(outside & ~is_bound)):
+                entry = tuple(np.argwhere(refused)[0][refused.ndim - len(self.shape) :])
+                own = show_interval(float(low[entry]), float(high[entry]))
+                name = f" of {show_labels([self.labels[entry[-1]]])}" if self.labels else ""
+                raise RangeError(f"{found}, outside the declared range {own}{name}. {cure}")
             return np.where(outside, nearest, part)
 
         return admitted(values.real) + 1j * admitted(values.imag) if self.is_complex else admitted(values)

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import fhejax as fhe
-from fhejax.errors import InputError, MismatchError
+from fhejax.errors import InputError, MismatchError, RangeError
 from tests.runtime.objects import FIXTURES, reload
 from tests.support import worst
 
@@ -56,6 +56,21 @@ def test_so_are_the_columns_of_a_batch(program):
         [r for _, r in shuffled.iterrows()],
     ):
         assert worst(program.simulate(batch), balance(TABLE.to_numpy().T)) < 1e-6
+
+
+@pytest.mark.parametrize(("library", "maker"), [("polars", "DataFrame"), ("pyarrow", "table")])
+def test_and_those_of_other_libraries_tables(program, library, maker):
+    table = getattr(pytest.importorskip(library), maker)
+    shuffled = TABLE[["age", "income", "debt"]]
+    rows = table(shuffled.assign(note="text").to_dict("list"))
+    assert worst(program.simulate(rows), balance(TABLE.to_numpy().T)) < 1e-6
+    traced = fhe.jit(balance).trace(fhe.Encrypted(3), calibrate=table(shuffled.to_dict("list")))
+    assert traced.inputs[0].labels == ("age", "income", "debt")
+
+
+def test_a_value_out_of_range_is_told_its_own_range_and_name(program):
+    with pytest.raises(RangeError, match=r"\(1, 1\) is 8.0, outside the declared range \(0, 6\) of 'debt'"):
+        program.simulate([[1, 1, 1], [1, 8, 1]])
 
 
 @pytest.mark.parametrize(
