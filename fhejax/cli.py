@@ -1,6 +1,7 @@
 """The `fhejax` command."""
 
 import functools
+import itertools
 import json
 import pathlib
 import sys
@@ -11,7 +12,7 @@ import rich.console
 import typer
 
 from fhejax import runtime
-from fhejax.bench import report, serving, uploading
+from fhejax.bench import overhead, report, serving, uploading
 from fhejax.bench.doctor import examine
 from fhejax.errors import Error
 from fhejax.frontend.program import Program
@@ -74,10 +75,15 @@ def bench_http(
         pathlib.Path | None,
         typer.Argument(help="A saved program. By default a logistic score of 30 features."),
     ] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Calls to take the median of.")] = 100,
+    repeats: Annotated[
+        int | None,
+        typer.Option(min=1, help="Calls to take the median of. By default 3 to 100, as fit in 5 s."),
+    ] = None,
     inputs: Annotated[
         pathlib.Path | None,
-        typer.Option(help="A saved tuple of clear arguments. By default they are random."),
+        typer.Option(
+            help="A saved tuple of clear arguments. By default PROGRAM.inputs.fhe, or else random ones."
+        ),
     ] = None,
     crowd: Annotated[
         bool,
@@ -98,10 +104,8 @@ def bench_http(
         if program is None:
             runtime.save(serving.logistic_score(), program := pathlib.Path(folder, "score.fhe"))
         keys = pathlib.Path(folder, "keys")
-        clear = None if inputs is None else runtime.load(inputs, expect=tuple)
-        for line in (
-            serving.crowd_report(program, keys) if crowd else serving.report(program, keys, repeats, clear)
-        ):
+        figures = itertools.starmap(overhead.line, overhead.compare(program, keys, repeats, inputs))
+        for line in serving.crowd_report(program, keys) if crowd else figures:
             print(line, flush=True)
 
 

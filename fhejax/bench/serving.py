@@ -1,15 +1,11 @@
-"""Timing a saved program over HTTP against its bare call, and loading a server with many clients."""
+"""A server in a process of its own, and many clients to load it."""
 
 import concurrent.futures
 import contextlib
-import functools
-import multiprocessing
 import os
 import pathlib
-import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -18,17 +14,15 @@ import numpy as np
 
 from fhejax._display import show_bytes
 from fhejax.compiler.specs import Encrypted, Public
-from fhejax.errors import Error, RangeError
-from fhejax.frontend.client import Client
+from fhejax.errors import Error
+from fhejax.frontend.interface import Interface
 from fhejax.frontend.jit import jit
 from fhejax.frontend.program import Program
-from fhejax.runtime import dumps, load
+from fhejax.runtime import load
 from fhejax.runtime.files import room_for
 from fhejax.serving.entry import connect
-from fhejax.serving.items import Arguments, as_given
+from fhejax.serving.items import as_given
 from fhejax.serving.protocol import Terms
-
-_CPU = "process_cpu_seconds_total"
 
 
 class ServerProcess:
@@ -50,15 +44,7 @@ class ServerProcess:
 
     def metrics(self) -> dict[str, float]:
         """Its figures by name, each summed over its labels."""
-        import httpx
-        from prometheus_client.parser import text_string_to_metric_families
-
-        headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
-        text = httpx.get(f"{self.url}/metrics", headers=headers, trust_env=False, timeout=60).text
-        figures: dict[str, float] = {}
-        for sample in (x for family in text_string_to_metric_families(text) for x in family.samples):
-            figures[sample.name] = figures.get(sample.name, 0) + sample.value
-        return figures
+        return metrics(self.url, self._token)
 
     def __enter__(self) -> Self:
         return self
@@ -68,63 +54,29 @@ class ServerProcess:
         self.process.wait()
 
 
+def metrics(url: str, token: str | None = None) -> dict[str, float]:
+    """A server's figures by name, each summed over its labels."""
+    import httpx
+    from prometheus_client.parser import text_string_to_metric_families
+
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    text = httpx.get(f"{url}/metrics", headers=headers, trust_env=False, timeout=60).text
+    figures: dict[str, float] = {}
+    for x in (x for family in text_string_to_metric_families(text) for x in family.samples):
+        figures[x.name] = figures.get(x.name, 0) + x.value
+    return figures
+
+
 def logistic_score() -> Program:
     """The small request: a linear score of 30 features."""
     weights = np.random.default_rng(0).uniform(-1, 1, 30)
     return jit(lambda x: weights @ x + 0.5).compile(Encrypted((30,), range=(-3, 3)))
 
 
-def compare(
-    path: pathlib.Path, directory: pathlib.Path, repeats: int, inputs: Any = None
-) -> dict[str, float]:
-    """Median times in seconds, and sizes in bytes. `inputs` are clear arguments, and by default random ones."""
-    # The bare call, the server and this client each have a process, and must share one GPU.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-        bare, bare_cpu = apart.submit(_bare, path, repeats).result()
-    with (
-        ServerProcess(path, "--keys", directory, "--allow-insecure", "--rate", 1e6) as server,
-        contextlib.ExitStack() as stack,
-    ):
-        started = time.perf_counter()
-        remote = stack.enter_context(connect(server.url, allow_insecure=True, max_key_bytes=1 << 40))
-        connecting, published = time.perf_counter() - started, remote._published
-        terms, session = published.terms, None if published.terms.state is None else remote.session()
-        clear = _sample(terms, np.random.default_rng(0)) if inputs is None else inputs
-
-        def whole() -> None:
-            with contextlib.suppress(RangeError):  # random inputs may leave a calibrated range
-                (session or remote)(*clear)
-
-        end_to_end = _timed(whole, repeats)[0]
-        entries = Arguments(terms, remote.client, clear, {}, False).entries(range(1))
-        request = functools.partial(published.call, remote.client, entries, session._query if session else {})
-        answer, before = request().body, server.metrics()
-        round_trip, after = _timed(request, repeats, warm=False)[0], server.metrics()
-    return {
-        "bare call": bare,
-        "round trip, without encrypting and decrypting": round_trip,
-        "added by HTTP and the server": round_trip - bare,
-        "end to end": end_to_end,
-        "CPU time of a bare call": bare_cpu,
-        "CPU time of the server": (after[_CPU] - before[_CPU]) / repeats,
-        "connecting, with the keys' upload": connecting,
-        "request bytes": len(dumps(entries, compact=True)),
-        "answer bytes": len(answer),
-    }
-
-
-def report(path: pathlib.Path, directory: pathlib.Path, repeats: int, inputs: Any) -> Iterator[str]:
-    """The lines of `compare`."""
-    figures = compare(path, directory, repeats, inputs)
-    for name, value in figures.items():
-        yield f"{name:48}" + (f"{value:12,d}" if name.endswith("bytes") else f"{1e3 * value:12,.2f} ms")
-    yield f"{'end to end over the bare call':48}{figures['end to end'] / figures['bare call']:12.2f}"
-
-
 def crowd_report(path: pathlib.Path, directory: pathlib.Path) -> Iterator[str]:
     """The lines of `crowd`, for 50 clients and room for 5. Errors are against `simulate`."""
-    program = _load(path)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the clients share the server's GPU
+    program = load_program(path)
     room = max(5 * program.interface.keys.nbytes, 1)
     with ServerProcess(path, "--keys", directory, "--allow-insecure", "--key-memory", room) as server:
         for found in crowd(server, program.simulate, 50, 2000):
@@ -146,7 +98,7 @@ def crowd(
 
         def error(number: int) -> float:
             remote = remotes[(random := np.random.default_rng(number)).integers(clients)]
-            clear = _sample(remote._published.terms, random)
+            clear = sample(remote.interface, random)
             gaps = jax.tree.map(lambda a, b: np.max(np.abs(a - b)), remote(*clear), reference(*clear))
             return float(np.max(jax.tree.leaves(gaps)))
 
@@ -155,37 +107,14 @@ def crowd(
             yield server.metrics() | {"requests": numbers[-1] + 1, "error": worst}
 
 
-def _load(path: pathlib.Path) -> Program:
+def load_program(path: pathlib.Path) -> Program:
     """One of any size, and with any parameters."""
     room = room_for(path.stat().st_size)
     return load(path, expect=Program, max_bytes=room, allow_insecure=True)
 
 
-def _bare(path: pathlib.Path, repeats: int) -> tuple[float, float]:
-    program = _load(path)
-    client, io = Client(program.interface.params), program.interface
-    clear = _sample(Terms(io, None), np.random.default_rng(0))
-    arguments, bound = (
-        list(map(client.encrypt, clear, io.inputs)),
-        program.bind(client.evaluation_keys(io.keys)),
-    )
-    return _timed(lambda: jax.block_until_ready(bound(*arguments)), repeats)
-
-
-def _timed(call: Callable[[], Any], repeats: int, warm: bool = True) -> tuple[float, float]:
-    """The median time on the clock, and the mean on the processor."""
-    if warm:
-        call()
-    times, cpu = [], time.process_time()
-    for _ in range(repeats):
-        started = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times), (time.process_time() - cpu) / repeats
-
-
-def _sample(terms: Terms, random: np.random.Generator) -> Sequence[Any]:
-    """Arguments within their ranges, apart from a state."""
+def sample(interface: Interface, random: np.random.Generator) -> Sequence[Any]:
+    """Arguments within their ranges."""
 
     def value(spec: Any) -> Any:
         low, high = spec.bounds() if spec.range else (-1, 1)
@@ -196,5 +125,5 @@ def _sample(terms: Terms, random: np.random.Generator) -> Sequence[Any]:
             np.asarray(drawn, spec.dtype) if isinstance(spec, Public) else as_given(np.asarray(drawn), spec)
         )
 
-    arguments = terms.arguments(list(map(value, terms.inputs)))
-    return [x for position, x in enumerate(arguments) if position != terms.state]
+    terms = Terms(interface, None)
+    return terms.arguments(list(map(value, terms.inputs)))

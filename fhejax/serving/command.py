@@ -68,7 +68,7 @@ def serve(
 ) -> None:
     """Serve programs over HTTP, for fhe.connect. A program's file is loaded again when it changes."""
     with needing_extra():
-        import uvicorn
+        import uvicorn  # noqa: F401 (now, and not after the warm-up)
 
     known = read_tokens(tokens)
     if not known and not is_loopback(host):
@@ -92,25 +92,33 @@ def serve(
     _log_to_stderr()
     if not tls_cert and not is_loopback(host):
         _log.warning("Without --tls-cert, or a proxy that has TLS, others can read tokens and forge results.")
-    with _bound(host, port) as listener:  # first, so that a port in use does not cost a warm-up
+    with bound_socket(host, port) as listener:  # first, so that a port in use does not cost a warm-up
         _log.info("Loading and warming up.")
         app = create_app(
             programs, keys, tokens=known, files=file or (), limits=limits, allow_insecure=allow_insecure
         )
-        config = uvicorn.Config(
-            app,
-            ssl_certfile=tls_cert,
-            ssl_keyfile=tls_key,
-            access_log=False,  # addresses hold clients' identities
-            log_level="warning",
-            limit_concurrency=max(_CONNECTIONS, 2 * queue),
-            timeout_keep_alive=75,
-            ws="none",
-        )
-        listener.listen(config.backlog)
+        server = listening(app, listener, queue, ssl_certfile=tls_cert, ssl_keyfile=tls_key)
         name = f"[{host}]" if ":" in host else host
         print(f"Ready at http{'s' * bool(tls_cert)}://{name}:{listener.getsockname()[1]}", flush=True)
-        uvicorn.Server(config).run([listener])
+        server.run([listener])
+
+
+def listening(app: Any, listener: socket.socket, queue: int, **tls: Any) -> Any:
+    """Uvicorn's server for an application. The socket takes connections from now on, and `run([listener])` answers."""
+    with needing_extra():
+        import uvicorn
+
+    config = uvicorn.Config(
+        app,
+        access_log=False,  # addresses hold clients' identities
+        log_level="warning",
+        limit_concurrency=max(_CONNECTIONS, 2 * queue),
+        timeout_keep_alive=75,
+        ws="none",
+        **tls,
+    )
+    listener.listen(config.backlog)
+    return uvicorn.Server(config)
 
 
 def read_tokens(path: pathlib.Path | None) -> list[str]:
@@ -152,7 +160,7 @@ def _check_tls(certificate: pathlib.Path | None, key: pathlib.Path | None) -> No
         ) from None
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def bound_socket(host: str, port: int) -> socket.socket:
     """A socket that has its address, and refuses connections until it listens."""
     # Naming the protocol makes asyncio set TCP_NODELAY, without which each answer waits 40 ms.
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)

@@ -1,18 +1,21 @@
 """Clients' keys: all of them on the disk, and the most recently used on the device."""
 
 import collections
+import concurrent.futures
 import contextlib
 import dataclasses
 import pathlib
 import threading
 from collections.abc import Callable, Hashable, Iterator
 
-from fhejax.ckks.keys import EvaluationKeys
+from fhejax.ckks.keys import EvaluationKeys, SwitchingKey
 from fhejax.ckks.needs import KeyName
 from fhejax.errors import FormatError, MismatchError
 from fhejax.serving.limits import Refusal
 from fhejax.serving.models import Model
 from fhejax.serving.storage import Storage
+
+_READERS = 4  # threads that check and expand the keys of one set
 
 
 class KeySet:
@@ -45,15 +48,20 @@ class KeySet:
 
     def load(self) -> EvaluationKeys:
         """The keys on the device. A damaged file is dropped, so that its client sends it again."""
-        entries = {}
-        for name in self._model.keys.levels:
-            try:
-                entries[name] = self._model.keys.read(self._path(name).read_bytes(), name, self.key_id)
-            except (FileNotFoundError, FormatError, MismatchError):
-                self._path(name).unlink(missing_ok=True)
-        if len(entries) < len(self._model.keys.levels):
+        names = self._model.keys.levels
+        with concurrent.futures.ThreadPoolExecutor(_READERS, "fhejax-keys") as readers:
+            found = zip(names, readers.map(self._read, names), strict=True)
+            entries = {name: key for name, key in found if key is not None}
+        if len(entries) < len(names):
             raise _lacking()
         return EvaluationKeys(entries, self._model.needs.params, self.key_id)
+
+    def _read(self, name: KeyName) -> SwitchingKey | None:
+        try:
+            return self._model.keys.read(self._path(name).read_bytes(), name, self.key_id)
+        except (FileNotFoundError, FormatError, MismatchError):
+            self._path(name).unlink(missing_ok=True)
+            return None
 
     def _path(self, name: KeyName) -> pathlib.Path:
         return self.folder / f"{name[0]}_{name[1]}_level{self._model.keys.levels[name]}.fhe"

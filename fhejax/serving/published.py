@@ -1,5 +1,6 @@
 """A served program as its client sees it: the interface, which is checked, the keys' upload, and single requests."""
 
+import concurrent.futures
 import contextlib
 import numbers
 import threading
@@ -54,14 +55,22 @@ class Published:
         self._uploading = threading.Lock()
 
     def upload(self, client: Client) -> None:
-        """Make and send the keys that the server lacks, one at a time. So a broken upload resumes."""
+        """Send the missing keys one at a time, so that a broken upload resumes. The next is made meanwhile."""
         with self._uploading:
             missing = self.connection.request("GET", [*self._path(client), "keys"]).field("missing")
             if not isinstance(missing, list):
                 raise self._foreign()
             wanted = [entry for entry in self.terms.interface.keys.entries if list(entry[0]) in missing]
-            for name, level in track(wanted, "Uploading keys"):
-                self._put(client, name, level)
+            sender = concurrent.futures.ThreadPoolExecutor(1, "fhejax-upload")
+            try:
+                sent: concurrent.futures.Future[Any] = sender.submit(int)
+                for name, level in track(wanted, "Uploading keys"):
+                    body, path = _key_file(client, name, level), [*self._path(client), "keys", *name]
+                    sent.result()
+                    sent = sender.submit(self.connection.request, "PUT", path, body)
+                sent.result()
+            finally:
+                sender.shutdown(wait=False)  # an interrupt need not wait for a server that is down
 
     def delete_keys(self, client: Client) -> None:
         """Have the server forget them. If it cannot be reached, they expire there."""
@@ -85,11 +94,6 @@ class Published:
         if answer.status == 410:
             raise StaleError(answer.reason)
         return answer
-
-    def _put(self, client: Client, name: KeyName, level: int) -> None:
-        needs = KeyNeeds(client.params, ((name, level),))
-        body = dumps(client.evaluation_keys(needs).entries[name], compact=True)
-        self.connection.request("PUT", [*self._path(client), "keys", *name], body)
 
     def _path(self, client: Client) -> list[str]:
         return ["programs", self.name, "clients", client.key_id]
@@ -135,3 +139,8 @@ class Published:
         return ServerError(
             f"{self.connection.url} does not answer as `fhejax serve` does. Check the address."
         )
+
+
+def _key_file(client: Client, name: KeyName, level: int) -> bytes:
+    needs = KeyNeeds(client.params, ((name, level),))
+    return dumps(client.evaluation_keys(needs).entries[name], compact=True)

@@ -6,6 +6,7 @@ import logging
 import os
 import threading
 import time
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -82,9 +83,7 @@ class Service:
         clear = hashlib.sha256(
             b"".join(x.tobytes() for x in items[0] if isinstance(x, np.ndarray | np.generic))
         )
-        using = functools.partial(
-            self._resident.using, keys.identity, model.needs.nbytes, functools.partial(self._load, keys)
-        )
+        using = functools.partial(self._using, model, keys)
         # A batch has one spec, and so one bound on the error that its states bring.
         errors = kept and dumps([items[0][i].spec for i in model.terms.kept])
         results = self._batcher.run(model, (keys.folder, clear.digest(), errors), items, using)
@@ -96,9 +95,17 @@ class Service:
         state = [y.replace(guards=()) for y in results[0][:kept]]
         return dumps(answer, compact=True), states.save(state, handle) if states else None
 
-    def _load(self, keys: KeySet) -> EvaluationKeys:
-        self.metrics.key_loads.inc()
-        return keys.load()
+    def resident(self, program: str, owner: str, key_id: str) -> AbstractContextManager[EvaluationKeys]:
+        """A client's keys on the device, for a block that calls the program itself."""
+        model = self.catalog.model(program)
+        return self._using(model, KeySet(self.storage, model, owner, key_id))
+
+    def _using(self, model: Model, keys: KeySet) -> AbstractContextManager[EvaluationKeys]:
+        def load() -> EvaluationKeys:
+            self.metrics.key_loads.inc()
+            return keys.load()
+
+        return self._resident.using(keys.identity, model.needs.nbytes, load)
 
     def _tend(self) -> None:
         swept = time.monotonic()

@@ -5,15 +5,17 @@ import shutil
 import socket
 import subprocess
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import fhejax as fhe
-from fhejax.bench.serving import ServerProcess, compare, crowd, logistic_score
+from fhejax.bench.overhead import compare, line
+from fhejax.bench.serving import ServerProcess, crowd, logistic_score
 from fhejax.errors import InputError, ServerError
 from fhejax.serving import command
 from tests.serving.servers import VECTOR, compiled, connect, httpx, record, square, square_program
-from tests.support import TINY, uniform, worst
+from tests.support import DEEP, TINY, uniform, worst
 
 X = uniform(4)
 
@@ -34,7 +36,7 @@ def test_any_address_but_the_loopback_needs_a_token(host, monkeypatch):
     def stop(host, port):
         raise Binding
 
-    monkeypatch.setattr(command, "_bound", stop)
+    monkeypatch.setattr(command, "bound_socket", stop)
     monkeypatch.setattr(command, "_log_to_stderr", lambda: None)
     monkeypatch.delenv("FHEJAX_TOKEN", raising=False)
     with pytest.raises(InputError, match="a token is needed"):
@@ -149,8 +151,23 @@ def test_50_clients_make_2000_requests_with_room_for_5_sets_of_keys(arguments):
 
 
 @pytest.mark.slow
-def test_the_benchmark_runs_and_a_logistic_scores_request_is_under_100_kb(tmp_path, monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # which it would leave set
+def test_the_benchmark_runs_and_a_logistic_scores_request_is_under_100_kb(tmp_path):
     fhe.save(logistic_score(), tmp_path / "score.fhe")
-    figures = compare(tmp_path / "score.fhe", tmp_path / "keys", repeats=2)
+    figures = dict(compare(tmp_path / "score.fhe", tmp_path / "keys", repeats=2))
     assert 90_000 < figures["request bytes"] < 100_000 and figures["bare call"] > 0
+    assert figures["largest difference of their results"] < 1e-4
+    assert all(line(*figure).startswith(figure[0]) for figure in figures.items())
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_a_calibrated_program_on_the_arguments_beside_it(tmp_path):
+    """Random arguments from its range would trip its guard."""
+    samples = list(np.random.default_rng(0).uniform(-0.1, 0.1, (16, 4)))
+    function = fhe.jit(jnp.exp, params=DEEP, guard=True)
+    fhe.save(
+        function.compile(fhe.Encrypted(4, range=(-2, 2)), calibrate=samples), path := tmp_path / "exp.fhe"
+    )
+    with pytest.raises(InputError, match=r"Save them as a tuple in .*exp\.inputs\.fhe"):
+        next(compare(path, tmp_path / "keys", repeats=1))
+    fhe.save((samples[0],), tmp_path / "exp.inputs.fhe")
+    assert dict(compare(path, tmp_path / "keys", repeats=1))["largest difference of their results"] < 1e-4
