@@ -286,3 +286,13 @@ def test_a_users_function_is_not_taken_for_the_one_of_jax_that_has_its_name():
     assert error_of(ridge, solve, a, b) < 1e-3
     clipped = compiled(lambda p, x: polyval(p, x), fhe.Public(4, range=UNIT), (2, (-2, 2)))
     assert error_of(clipped, polyval, np.ones(4), np.array([2.0, -2])) < 0.05
+
+
+def test_a_spelling_that_agrees_by_chance_is_not_taken():
+    def crossed(x):
+        return jax.vmap(jnp.floor_divide, (0, 1))(x, np.array([[2, 3], [4, 5]]))
+
+    x = np.array([[9, 8], [-7, 6]])
+    jitted = fhe.jit(crossed, pipeline=compiler.default_pipeline().until("pack"))
+    program = jitted.compile(fhe.Encrypted((2, 2), int, range=(-9, 9)))
+    assert worst(program.simulate(x), crossed(x)) < 0.05

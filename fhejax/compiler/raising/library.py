@@ -22,6 +22,7 @@ from fhejax.errors import UnsupportedError
 
 Spelling = Callable[..., Any]
 _COUNTS = {"floor_divide": 2, "remainder": 2, "searchsorted": 2, "solve": 2, "inv": 1}
+_COMPARED = 64  # entries at least, since a few small whole numbers often agree by chance
 
 
 def respelling(rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Any]) -> Spelling | None:
@@ -35,19 +36,19 @@ def respelling(rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Any]) -> Sp
     if "histogram" in (called_function(eqn.source_info) or "") and rewriter.is_encrypted(operands[0]):
         why = "its outer edges would be entries, and so lie inside a gap. Give range=, or the edges"
         raise UnsupportedError(refusals.message("searchsorted", why, eqn.source_info))
-    trial = _trial(str(name), types)
-    (wanted,) = compute(eqn, *trial)
+    random, result = np.random.default_rng(0), eqn.outvars[0].aval
+    trials = [_trial(str(name), types, random) for _ in range(-(-_COMPARED // max(result.size, 1)))]
+    wanted = np.array([compute(eqn, *trial)[0] for trial in trials])
     for spelling in _spellings(str(name), rewriter.constant(operands[-1]), wanted.dtype):
         with contextlib.suppress(TypeError, ValueError), eagerly(), on_host():  # the shapes may not suit it
-            got = np.asarray(spelling(*trial))
+            got = np.array([spelling(*trial) for trial in trials])
             if got.shape == wanted.shape and np.allclose(got, wanted, rtol=1e-3, atol=1e-4):
                 return spelling
     return None
 
 
-def _trial(name: str, types: Sequence[Any]) -> list[np.ndarray]:
+def _trial(name: str, types: Sequence[Any], random: np.random.Generator) -> list[np.ndarray]:
     """Small whole numbers, with ties among them."""
-    random = np.random.default_rng(0)
     first, last = (random.integers(-9, 10, x.shape) for x in (types[0], types[-1]))
     if name == "searchsorted":
         first = np.sort(np.abs(first), axis=None).reshape(first.shape)
