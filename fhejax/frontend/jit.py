@@ -254,9 +254,9 @@ class Function(Advised, Generic[P, R]):
                 self._settings.pipeline.until("levels").run(traced)
                 return traced
             except LevelTooHigh as error:
-                if levels.get(error.site) == error.level:
+                if error.levels.items() <= levels.items():
                     raise
-                levels[error.site] = error.level
+                levels |= error.levels
 
     def _compile(self, call: Call, params: Parameters | None, options: Options, calibrate: Any) -> Program:
         traced = self._trace(call, params, options)

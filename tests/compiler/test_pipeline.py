@@ -271,6 +271,23 @@ def test_one_function_mixes_every_level():
         fhe.jit(jax.vmap(lambda x: fhe.to_slots(x).data)).compile(TOP)
 
 
+def test_ciphertexts_that_cross_at_one_lower_level_meet():
+    def product(x, y):
+        return fhe.ckks.multiply(fhe.to_slots(x * x), fhe.to_slots(x * y))
+
+    owner = client(TINY, 0)
+    result = fhe.jit(product)(owner.encrypt(W[0]), owner.encrypt(W[1]), keys=all_keys(0))
+    assert worst(owner.decrypt(result)[: len(W[0])], W[0] ** 3 * W[1]) < 1e-6
+
+
+def test_a_pass_that_adds_a_function_too_late_is_told_so():
+    late = compiler.default_pipeline().after(
+        "approximate", lambda c: compiler.rewrite(c, {"neg": lambda rewriter, eqn, x: jax.lax.sin(x)})
+    )
+    with pytest.raises(fhe.Error, match="`approximate` has not seen it"):
+        fhe.jit(lambda x: -x, pipeline=late).compile(TOP)
+
+
 def test_a_pass_cannot_change_its_input_in_place():
     def append(compilation):
         compilation.workspace["plan"]["steps"].append(2)

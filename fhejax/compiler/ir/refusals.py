@@ -15,6 +15,11 @@ class Refusal(Exception):
 
 def reason(eqn: JaxprEqn) -> str:
     """For a primitive that has no rule."""
+    if op_of(eqn).is_approximated:
+        return (
+            "it needs a fit, and the pass `approximate` has not seen it. Put the pass that adds it before that one, "
+            "and end it with compiler.inline if it calls jax.numpy"
+        )
     unknown = "it has no rule. Give it one with fhe.compiler.register_rule, or apply it after decrypting"
     return (op_of(eqn).refusal or unknown) + training_hint(eqn.source_info)
 

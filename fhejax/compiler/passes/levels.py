@@ -18,14 +18,15 @@ from fhejax.errors import DepthError, InputError, ParameterError
 
 
 class LevelTooHigh(DepthError):
-    """`fhe.to_slots` promised a level that its operand does not have. `fhe.jit` then traces again."""
+    """`fhe.to_slots` promised levels that its operands do not have. `fhe.jit` then traces again, with `levels`."""
 
-    def __init__(self, eqn: JaxprEqn, level: int) -> None:
+    def __init__(self, found: list[tuple[JaxprEqn, int]]) -> None:
+        eqn, level = found[0]
         super().__init__(
             f"fhe.to_slots at {where(eqn.source_info)} asks for level {eqn.params['wanted']}, and its operand is "
             f"at level {level}. Ask for that level, or leave level= out."
         )
-        self.site, self.level = eqn.params["site"], level
+        self.levels = {eqn.params["site"]: level for eqn, level in found}
 
 
 def levels(compilation: Compilation) -> Compilation:
@@ -42,11 +43,13 @@ def levels(compilation: Compilation) -> Compilation:
                 "fhe.Parameters(slots=, scale_bits=, depth=), or drive this chain with the ckks functions."
             )
 
+    exports = (eqn for eqn in compilation.jaxpr.eqns if eqn.primitive is slots.export_p)
+    reached = ((eqn, top + known[eqn.outvars[0]].level) for eqn in exports)
+    if short := [(eqn, level) for eqn, level in reached if level < eqn.params["wanted"]]:
+        raise LevelTooHigh(short)
+
     def rule(eqn: JaxprEqn) -> list[JaxprEqn]:
-        level = top + known[eqn.outvars[0]].level
-        if eqn.primitive is slots.export_p and level < eqn.params["wanted"]:
-            raise LevelTooHigh(eqn, level)
-        return [with_params(eqn, level=level)]
+        return [with_params(eqn, level=top + known[eqn.outvars[0]].level)]
 
     inputs = tuple(
         spec.replace(params=params, level=top if spec.level is None else spec.level)
