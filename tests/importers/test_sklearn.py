@@ -199,3 +199,11 @@ MISTAKES = {
 def test_mistakes_are_named(message):
     with pytest.raises(fhe.Error, match=message):
         MISTAKES[message]()
+
+
+def test_two_classes_of_a_multinomial_model_have_opposite_scores():
+    """As before scikit-learn 1.8, which has dropped the option."""
+    x, y = datasets.make_classification(50, 4, random_state=0)
+    model = linear_model.LogisticRegression().fit(x, y)
+    model.multi_class, weights = "multinomial", np.exp(np.outer(model.decision_function(x), [-1, 1]))
+    assert worst(fhe.from_sklearn(model, "predict_proba")(x), weights / weights.sum(1, keepdims=True)) < 1e-6

@@ -70,8 +70,10 @@ def linear_classifier(estimator: Any) -> Methods:
     raw, loss = _affine(weights, estimator.intercept_), getattr(estimator, "loss", None)
     if loss == "modified_huber":
         return classifier(estimator.classes_, raw, 'use loss="log_loss" for probabilities')
-    # scikit-learn before 1.8 has these two ways to ask for a model for each class.
-    apart = getattr(estimator, "multi_class", "") == "ovr" or getattr(estimator, "solver", "") == "liblinear"
+    kind = getattr(estimator, "multi_class", "")  # in scikit-learn before 1.8
+    if kind == "multinomial" and len(weights) == 1:  # the first class has the opposite score
+        return classifier(estimator.classes_, raw, lambda found: logistic(2 * found))
+    apart = kind == "ovr" or getattr(estimator, "solver", "") == "liblinear"
     return classifier(estimator.classes_, raw, _one_against_rest if apart or loss else logistic)
 
 
