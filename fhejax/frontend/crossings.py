@@ -42,7 +42,7 @@ def to_slots(x: Any, *, level: int | None = None) -> Ciphertext:
             "hand-written ckks code needs its parameters while it is traced. Pass params= to fhe.jit."
         )
     site, state.sites = state.sites, state.sites + 1
-    level = state.params.check_level(state.levels.get(site) if level is None else level)
+    level = state.params.check_level(state.levels.get(site, state.top) if level is None else level)
     shape = Encrypted(x.shape, params=state.params, level=level).data_shape
     data = to_ciphertext_p.bind(x, site=site, level=level, shape=shape)
     return Ciphertext(data, state.params, level, state.params.scales[level], "ntt", state.main_key)

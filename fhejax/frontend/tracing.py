@@ -44,6 +44,7 @@ class Trace:
     main_key: str
     keys: SymbolicKeys
     levels: Mapping[int, int]  # what each `to_slots`, in order, has turned out to have at most
+    top: int | None  # the most that any other can have, if that is not the whole chain
     is_guarded: bool
     sites: int = 0
 
@@ -101,7 +102,8 @@ def _trace(
     # Errors should name real identities, and a value that is closed over must never pass for an argument's.
     labels = {placeholder: key_id + _ARGUMENT for key_id, placeholder in placeholders.items()}
     unlabelled = {label: placeholder for placeholder, label in labels.items()}
-    state = Trace(params, labels.get(MAIN_KEY, MAIN_KEY), SymbolicKeys(), levels, bool(options.guard))
+    top = _highest_level(specs, params)
+    state = Trace(params, labels.get(MAIN_KEY, MAIN_KEY), SymbolicKeys(), levels, top, bool(options.guard))
     settings = _user_settings()
     found: dict[str, Any] = {}
 
@@ -144,6 +146,13 @@ def _trace(
     return empty.replace(
         jaxpr=jaxpr, materials=rewriter.materials, signature=signature, outputs=found["outputs"]
     )
+
+
+def _highest_level(specs: Sequence[Any], params: Parameters | None) -> int | None:
+    """That of the arguments, if all have one and nothing can give levels back."""
+    levels = [getattr(spec, "level", None) for spec in specs if not isinstance(spec, Public)]
+    known = [level for level in levels if level is not None]
+    return max(known, default=None) if params and not params.bootstraps and known == levels else None
 
 
 def _user_settings() -> list[Any]:

@@ -280,6 +280,14 @@ def test_ciphertexts_that_cross_at_one_lower_level_meet():
     assert worst(owner.decrypt(result)[: len(W[0])], W[0] ** 3 * W[1]) < 1e-6
 
 
+def test_stacks_below_the_top_level_cross_again_and_again():
+    def added(x, y):
+        return fhe.from_slots(ckks.add(fhe.to_slots(x), fhe.to_slots(y)), like=x)
+
+    spec = fhe.Encrypted(128, params=TINY, level=2)
+    assert fhe.jit(lambda x, y: added(added(x, y), y)).compile(spec, spec).interface.outputs.level == 2
+
+
 def test_a_pass_that_adds_a_function_too_late_is_told_so():
     late = compiler.default_pipeline().after(
         "approximate", lambda c: compiler.rewrite(c, {"neg": lambda rewriter, eqn, x: jax.lax.sin(x)})
