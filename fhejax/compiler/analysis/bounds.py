@@ -22,8 +22,9 @@ from fhejax.compiler.ops.ranges import Ball, through_clear
 from fhejax.compiler.specs import Encrypted, Public
 from fhejax.ring.primitive import Operation
 
-# Slots are of one size if they are within the first factor of the largest, and count as empty below the second.
-EVEN, ZERO = 2.0**5, 2.0**-45
+# Slots are of one size if their sizes, in whole bits, are no further apart than this.
+EVEN_BITS = 6
+ZERO = 2.0**-45  # the share of the largest slot below which one counts as empty
 _LARGE = 1 << 24  # slots, in all of a program's values
 
 
@@ -97,7 +98,8 @@ class Bounds:
             return self.balls[eqn.invars[0]]
         sizes = ball.sizes
         largest = float(sizes.max())
-        if not largest < math.inf or np.any((sizes < largest / EVEN) & (sizes > largest * ZERO)):
+        least = largest / 2 ** (EVEN_BITS - 1)  # rounding to whole bits may add one
+        if not largest < math.inf or np.any((sizes < least) & (sizes > largest * ZERO)):
             return ball
         hull = Ball.between(*(pick(end) for pick, end in zip((np.min, np.max), ball.ends, strict=True)))
         self._magnitudes[id(stored := Ball(*(np.broadcast_to(x, var.aval.shape) for x in hull)))] = largest

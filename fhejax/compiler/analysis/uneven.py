@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fhejax.circuits.bootstrapping import LEAST_BOUND
-from fhejax.compiler.analysis.bounds import ZERO
+from fhejax.compiler.analysis.bounds import EVEN_BITS, ZERO
 from fhejax.compiler.analysis.channels import pooled
 from fhejax.compiler.analysis.placement import NoPlacement, Vertex, place
 from fhejax.compiler.ops.ranges import Ball
 
-# In bits of the smallest slot, which has about 19: a loss that is mended if that takes no further bootstrap, one that
-# is mended at any price, and the most that the factors' own precision lets them mend.
-_NOTICED, _RUINOUS, _MOST = 6, 12, 28
+# The smallest slot has about 19 bits. A loss above EVEN_BITS is mended if that takes no further bootstrap. These are
+# the loss that is mended at any price, and the most that the factors' own precision lets them mend.
+_RUINOUS, _MOST = 12, 28
 
 
 class Evened(NamedTuple):
@@ -37,11 +37,11 @@ def place_evened(
     """As `place`, with the graph that it was done on, and the factors of the chosen nodes that are uneven."""
     chosen = place(nodes, top)
     worst = max((np.ptp(_extent(balls[i])) for i in chosen), default=0)
-    if worst > _NOTICED:
+    if worst > EVEN_BITS:
         extents = {key: _extent(ball) for key, ball in {id(ball): ball for ball in balls}.items()}
         scaled = [
             dataclasses.replace(node, entry=1 + (_bound(extent) > 1), after=1)
-            if np.ptp(extent := extents[id(ball)]) > _NOTICED
+            if np.ptp(extent := extents[id(ball)]) > EVEN_BITS
             else node
             for node, ball in zip(nodes, balls, strict=True)
         ]

@@ -232,10 +232,12 @@ def calibrated(compilation: Compilation, fit: Callable[[Compilation], Compilatio
 
 def _spoiled_sample(fitted: Compilation) -> str | None:
     unsure, gaps = fitted.workspace.pop("unsure_samples"), fitted.workspace.get("gaps")
-    for k in sorted(unsure)[:_MOST_SAMPLES] if gaps else ():
+    if gaps is None:
+        return None
+    for k in sorted(unsure)[:_MOST_SAMPLES]:
         sample = fitted.options.samples[k]
         with np.errstate(all="ignore"):
             results = run_in_double(fitted.jaxpr, fitted.materials, sample, lambda _, value: value)
-        if gaps and (harm := gaps.harm(sample, results, fitted.workspace["fit_error"])):
+        if harm := gaps.harm(sample, results, fitted.workspace["fit_error"]):
             return f"In sample {k}, {harm}"
     return None

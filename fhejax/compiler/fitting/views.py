@@ -14,7 +14,7 @@ from jax.extend import source_info_util
 from fhejax.compiler.fitting import chains, methods
 from fhejax.compiler.fitting.chains import Chain, X
 from fhejax.compiler.fitting.fitter import Fitter
-from fhejax.compiler.fitting.tracked import Tracked, constant
+from fhejax.compiler.fitting.tracked import Envelope, Tracked, constant
 from fhejax.compiler.ir import hints
 from fhejax.compiler.ir.evaluate import at
 from fhejax.compiler.ops.ranges import Ball
@@ -79,9 +79,8 @@ class Value:
     tracked: Tracked | None = None
     view: View | None = None
     narrow: Callable[[Tracked, Any], Tracked] | None = None
-    notes: dict[str, Any] = dataclasses.field(
-        default_factory=dict
-    )  # fields for `tracked`, once it is emitted
+    envelope: Envelope | None = None  # for `tracked`, once it is emitted
+    leeway: float | None = None  # likewise
 
     @classmethod
     def of(cls, tracked: Tracked) -> "Value":
@@ -117,9 +116,13 @@ class Value:
         first = known.flat[0]
         return float(first) if np.all(known == first) or np.isnan(known.astype(float)).all() else None
 
-    def note(self, **fields: Any) -> None:
-        """Set fields of the emitted array, now or when it is emitted."""
-        (self.notes if self.tracked is None else vars(self.tracked)).update(fields)
+    def note(self, envelope: Envelope | None = None, leeway: float | None = None) -> None:
+        """Give the emitted array those that are not None, now or when it is emitted."""
+        holder = self.tracked or self
+        if envelope is not None:
+            holder.envelope = envelope
+        if leeway is not None:
+            holder.leeway = leeway
 
     def views(self) -> list[View]:
         """As its chain, and as the start of a new one."""
@@ -159,7 +162,7 @@ def emitted(fitter: Fitter, v: Value) -> Tracked:
         assert v.view is not None
         with at(v.view.source or source_info_util.current()):
             v.tracked = _emit(fitter, v, v.view)
-        v.note(**v.notes)
+        v.note(v.envelope, v.leeway)
     return v.tracked
 
 

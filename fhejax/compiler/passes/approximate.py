@@ -272,10 +272,9 @@ class _Run:
         for eqn, spent in zip(jaxpr.eqns, self.raised.last_uses, strict=True):
             with at(eqn.source_info):
                 self._values.update(zip(eqn.outvars, self._deferring(eqn), strict=True))
-            for name, found in (("envelope", self.envelopes.values), ("leeway", self.leeways)):
-                for var in eqn.outvars:
-                    if var in found and isinstance(value := self._values[var], Value):
-                        value.note(**{name: found[var]})
+            for var in eqn.outvars:
+                if isinstance(value := self._values[var], Value):
+                    value.note(self.envelopes.values.get(var), self.leeways.get(var))
             self._forget(spent)
         results = [self._result(self.rules.emit(self._value(x)), x.aval.dtype) for x in jaxpr.outvars]
         self._forget(list(self._values))

@@ -57,28 +57,30 @@ class Bsgs:
 
     def __call__(self, compilation: Compilation) -> Compilation:
         params = require_parameters(compilation, "bsgs")
-        for chained in (False, True):
-            result = (
-                self._planned(compilation, params, True, 8) if chained else self._hoisted(compilation, params)
-            )
-            size = KeyNeeds.collect(params, _key_uses(result, params)).nbytes
-            if self.max_key_bytes is None or size <= self.max_key_bytes:
+        for schedule in (self._hoisted, self._chained):
+            result, needs = schedule(compilation, params)
+            if self.max_key_bytes is None or needs.nbytes <= self.max_key_bytes:
                 return result
         raise ParameterError(
             f"max_key_bytes={self.max_key_bytes} is too little: the least that this program's keys can take is "
-            f"{size} bytes. Allow that much."
+            f"{needs.nbytes} bytes. Allow that much."
         )
 
-    def _hoisted(self, compilation: Compilation, params: Parameters) -> Compilation:
+    def _hoisted(self, compilation: Compilation, params: Parameters) -> tuple[Compilation, KeyNeeds]:
         """Where the keys would pass _USUAL_KEYS, maps share more of theirs, if that brings them within it."""
-        first = None
-        for thrift in _THRIFTS:
-            result = self._planned(compilation, params, False, thrift)
-            needs = KeyNeeds.collect(params, _key_uses(result, params))
-            if (needs | bootstrap_needs(params) if has_bootstraps(result) else needs).nbytes <= _USUAL_KEYS:
-                return handed_on(compilation, result)
-            first = first or result
-        return handed_on(compilation, first or result)
+
+        def is_usual(planned: Compilation, needs: KeyNeeds) -> bool:
+            return (
+                needs | bootstrap_needs(params) if has_bootstraps(planned) else needs
+            ).nbytes <= _USUAL_KEYS
+
+        tried = (_with_needs(self._planned(compilation, params, False, x), params) for x in _THRIFTS)
+        first = next(tried)
+        result, needs = next((x for x in itertools.chain([first], tried) if is_usual(*x)), first)
+        return handed_on(compilation, result), needs
+
+    def _chained(self, compilation: Compilation, params: Parameters) -> tuple[Compilation, KeyNeeds]:
+        return _with_needs(self._planned(compilation, params, True, 8), params)
 
     def _planned(
         self, compilation: Compilation, params: Parameters, chained: bool, thrift: float
@@ -179,6 +181,10 @@ def arranged(rewriter: Rewriter, diagonals: Any, table: np.ndarray, giants: tupl
     labels = bsgs.arrange(np.arange(1, diagonals.size + 1).reshape(diagonals.shape), table, giants)
     rows = np.flatnonzero(labels)
     return clear.scatter(rewriter, diagonals, rows, labels.ravel()[rows] - 1, 1.0, labels.shape)
+
+
+def _with_needs(planned: Compilation, params: Parameters) -> tuple[Compilation, KeyNeeds]:
+    return planned, KeyNeeds.collect(params, _key_uses(planned, params))
 
 
 def _key_uses(compilation: Compilation, params: Parameters) -> list[tuple[KeyName, int]]:
