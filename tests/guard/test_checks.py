@@ -52,6 +52,7 @@ def channels():
 
 KINDS = {
     **{name: functools.partial(case, 3) for name, case in CASES.items()},
+    "a softmax of two squarings": lambda: calibrated(jax.nn.softmax, (4, 16), 3, size=8.0, params=LONG),
     "exp": lambda: assumed(jnp.exp, -3, 2),
     "an even function": lambda: assumed(jnp.cos, -6, 6),
     "log": lambda: assumed(jnp.log, 0.01, 10),
@@ -245,6 +246,15 @@ def test_a_value_beyond_the_bound_of_its_bootstrap_trips_the_guard(dtype, schedu
 def test_the_cost_of_a_program_with_bootstraps_grows_by_under_five_percent():
     case = CASES["residual network"](0)
     assert 1 < estimated_cost(case.program) / estimated_cost(case.compile(guard=False)) < 1.05
+
+
+@pytest.mark.parametrize("make", cases({k: KINDS[k] for k in ("softmax", "a softmax of two squarings")}))
+def test_a_softmax_has_three_checks_and_they_take_no_product(make):
+    case = make()
+    assert [len(total.terms) for total in case.totals] == [1, 1, 1]
+    assert case.program.counts["multiply"] == case.compile(guard=False).counts["multiply"]
+    loaded = fhe.loads(fhe.dumps(case.program), allow_insecure=True)
+    assert loaded.compilation.guards == case.program.compilation.guards
 
 
 def test_a_comparison_needs_a_level_more():

@@ -154,7 +154,7 @@ def interior(jaxpr: Jaxpr) -> set[Var]:
         kind = eqn.params["kind"] if eqn.primitive is slots.within_p else None
         operands = slots.ciphertexts(eqn.primitive, inside)
         ends = kind == hints.RESULT or eqn.primitive in loops.MARKERS
-        return kind == hints.START or (not ends and bool(operands) and all(operands))
+        return kind in hints.STARTS or (not ends and bool(operands) and all(operands))
 
     found = flow((eqn for eqn in jaxpr.eqns if eqn.primitive in slots.DIALECT), transfer, False)
     return {var for var, inside in found.items() if inside}
@@ -172,7 +172,7 @@ def _shifted_into_fits(jaxpr: Jaxpr) -> set[Var]:
     """Arguments of fits, just centred on their interval. That interval is their limit, whatever the samples reach."""
     sums = {eqn.outvars[0] for eqn in jaxpr.eqns if eqn.primitive is slots.add_plain_p}
     marks = (eqn for eqn in jaxpr.eqns if eqn.primitive is slots.within_p)
-    return sums & {eqn.invars[0] for eqn in marks if eqn.params["kind"] == hints.START}
+    return sums & {eqn.invars[0] for eqn in marks if eqn.params["kind"] in hints.STARTS}
 
 
 def _confined(ball: Ball | None, limits: np.ndarray, period: int) -> Ball:

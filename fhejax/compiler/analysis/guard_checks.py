@@ -106,7 +106,7 @@ def find_checks(compilation: Compilation) -> list[Check]:
     eqns = [eqn for eqn in compilation.jaxpr.eqns if eqn.primitive in slots.DIALECT]
     marks, roots = _marks(compilation), origins(eqns)
     fits, inside = _fits(eqns, marks)
-    found = [check for fit in fits for check in _of_fit(fit)]
+    found = [check for fit in fits if fit.start.eqn.params["kind"] == hints.START for check in _of_fit(fit)]
     for mark in marks.values():
         if mark.eqn.params["kind"] == hints.ASSUMED:
             found.append(_between(mark, "outside the assumed range", _angle(_ASSUMED), firm=False))
@@ -119,7 +119,7 @@ def find_checks(compilation: Compilation) -> list[Check]:
             )
     covered = {roots[var] for var in (*inside, *marks)}
     checked = {var for var, root in roots.items() if root in covered}
-    for check in (*_of_bootstraps(compilation, eqns), *_of_factors(compilation, eqns, checked)):
+    for check in (*_of_bootstraps(compilation, eqns), *_of_factors(compilation, eqns, checked, marks)):
         if roots[check.var] not in covered:
             covered.add(roots[check.var])
             found.append(check)
@@ -202,7 +202,7 @@ def _fits(eqns: list[JaxprEqn], marks: dict[Var, _Mark]) -> tuple[list[_Fit], se
     for eqn in eqns:
         var, operands = eqn.outvars[0], slots.ciphertexts(eqn.primitive, eqn.invars)
         kind = eqn.params["kind"] if var in marks else None
-        if kind == hints.START:
+        if kind in hints.STARTS:
             fits[var], inside[var] = _Fit(marks[var]), (frozenset([var]), 1)
             continue
         ends = kind not in (None, hints.INNER) or eqn.primitive in (slots.output_p, *loops.MARKERS)
@@ -282,7 +282,9 @@ def _of_bootstraps(compilation: Compilation, eqns: list[JaxprEqn]) -> Iterator[C
         yield Check(eqn.outvars[0], eqn, about, harm, radius=eqn.params["bound"], shape=Shape.DISC)
 
 
-def _of_factors(compilation: Compilation, eqns: list[JaxprEqn], checked: Container[Var]) -> Iterator[Check]:
+def _of_factors(
+    compilation: Compilation, eqns: list[JaxprEqn], checked: Container[Var], marks: dict[Var, _Mark]
+) -> Iterator[Check]:
     """A product's noise grows with its factors, so they are checked where only the samples bound them."""
     factors = [(eqn, var) for eqn in eqns if eqn.primitive in slots.OF_CIPHERTEXTS for var in eqn.invars]
     if not compilation.options.samples or all(var in checked for _, var in factors):
@@ -292,7 +294,21 @@ def _of_factors(compilation: Compilation, eqns: list[JaxprEqn], checked: Contain
         var = eqn.outvars[0]
         if var not in checked and (var in found.calibrated or not guessed.isdisjoint(eqn.invars)):
             guessed.add(var)
+    implied = _implied_sizes(eqns, marks)
     for eqn, var in factors:
-        if var in guessed and (limit := found.magnitude(var) or math.inf) < math.inf:
+        limit = found.magnitude(var) or math.inf
+        if var in guessed and _FACTOR * limit < implied.get(var, math.inf):
             about = "outside the calibrated range of a factor"
             yield Check(var, eqn, about, math.log(_FACTOR), radius=limit, shape=Shape.DISC, firm=False)
+
+
+def _implied_sizes(eqns: list[JaxprEqn], marks: dict[Var, _Mark]) -> dict[Var, float]:
+    """The most that the results of fits and their products can be, while those fits keep to their intervals."""
+    sizes: dict[Var, float] = {}
+    for eqn in eqns:
+        var, operands = eqn.outvars[0], slots.ciphertexts(eqn.primitive, eqn.invars)
+        if var in marks and eqn.params["kind"] == hints.RESULT:
+            sizes[var] = float(np.maximum(-marks[var].low, marks[var].high).max())
+        elif eqn.primitive in (slots.multiply_p, *slots.SAME_VALUE) and all(x in sizes for x in operands):
+            sizes[var] = math.prod(sizes[x] for x in operands)
+    return sizes

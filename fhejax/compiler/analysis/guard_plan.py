@@ -26,6 +26,7 @@ _APART = 2.2  # a loud term's least size, in quiet sums: one that it cancels, on
 _PLATEAU = (
     16  # the noise that a step's last series or an iteration's last round adds, in that of other values
 )
+_FEW = 3  # so many checks need not share a sum: sharpening them would be much of a short program's work
 _NAMED = 3  # places, in a guard's message
 
 
@@ -132,7 +133,8 @@ class _Planner:
         assert schedule.params is not None
         self.params: Parameters = schedule.params
         self.turns, known = turns(schedule), states(schedule)
-        self.count = sum(self.turns[check.var] * slots.stack_size(check.var.aval) for check in checks)
+        count = sum(self.turns[check.var] * slots.stack_size(check.var.aval) for check in checks)
+        self.count = count if count > _FEW or has_bootstraps(schedule) else 1  # that are to share a sum
         eqns: list[JaxprEqn] = [eqn for eqn in schedule.jaxpr.eqns if eqn.primitive in slots.DIALECT]
         self.levels = {e.outvars[0]: e.params["level"] - known[e.outvars[0]].pending for e in eqns}
         self.roots, self.highest = origins(eqns), dict[Var, Var]()

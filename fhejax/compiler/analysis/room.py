@@ -36,7 +36,7 @@ def retraining_levels(compilation: Compilation, demands: Demands, params: Parame
     if traced is None or not any(x.size > 1 and x.dtype.kind in "fV" for x in traced.materials.values()):
         return 0
     if any(
-        eqn.primitive is slots.within_p and eqn.params["kind"] == hints.START
+        eqn.primitive is slots.within_p and eqn.params["kind"] in hints.STARTS
         for eqn in compilation.jaxpr.eqns
     ):
         return 2

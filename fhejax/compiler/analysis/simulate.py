@@ -188,7 +188,7 @@ def _require_within(eqn: JaxprEqn, value: np.ndarray, limits: np.ndarray) -> Non
     (value, low, high), kind = map(np.ravel, arrays), eqn.params["kind"]
     size = np.maximum(np.abs(low), np.abs(high))
     # An input may pass its range by a float32 rounding, and a polynomial of high degree magnifies that.
-    strict = kind in (hints.START, hints.ASSUMED)
+    strict = kind in (*hints.STARTS, hints.ASSUMED)
     slack = np.minimum(2.0**-20 * size, 2.0**-12 * (high - low)) if strict else 2.0**-3 * size
     slack = slack + 1e-10 * size.max()
     excess = np.maximum(low - value, value - high) - slack

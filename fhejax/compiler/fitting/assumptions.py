@@ -20,7 +20,7 @@ def require_checked(fitted: Compilation) -> None:
     program = DefUse(fitted)
     marks = [eqn for eqn in program.eqns if eqn.primitive is hints.within_p]
     checked = {
-        e.invars[0] for e in marks if e.params["kind"] == hints.START and e.outvars[0] in program.needed
+        e.invars[0] for e in marks if e.params["kind"] in hints.STARTS and e.outvars[0] in program.needed
     }
     for eqn in reversed(program.eqns):
         if eqn.primitive.name in _SCALING and eqn.outvars[0] in checked:

@@ -128,7 +128,7 @@ def mean(total: Any, weight: Any, near: float, far: float, tolerance: float) -> 
     return y
 
 
-def reciprocal(near: Any, far: Any, tolerance: float) -> Method:
+def reciprocal(near: Any, far: Any, tolerance: float, start: str = hints.START) -> Method:
     """Goldschmidt's iteration, for x between `near` and `far` from zero, to a relative `tolerance`.
 
     Each round takes u in [a, b] to u (a + b - u), in one level. That matches the best polynomial of the same depth,
@@ -138,7 +138,7 @@ def reciprocal(near: Any, far: Any, tolerance: float) -> Method:
     scale = limits[0][1] / far
 
     def run(x: Any) -> Any:
-        u = within(x * scale, *limits[0], hints.START, 0.5)
+        u = within(x * scale, *limits[0], start, 0.5)
         y = 2 * middles[0] - u
         factor = y
         for middle, (low, high) in zip(middles[1:-1], limits[1:-1], strict=True):

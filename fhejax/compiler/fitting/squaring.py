@@ -90,9 +90,9 @@ def squared(rules: Rules, logits: Logits, axes: tuple[int, ...], way: Squarings)
         for _ in range(0 if weights.is_encrypted else way.rounds):
             weights = call(jnp.sqrt, weights)
         values = call(operator.mul, values, weights)
-    for _ in range(way.rounds):
+    for turn in range(way.rounds):
         total = rules.emit(call(lambda v: v.sum(axes, keepdims=True), values))
-        factor, error = _rough_reciprocal(rules, total, least / _ROOM, most * _ROOM)
+        factor, error = _rough_reciprocal(rules, total, least / _ROOM, most * _ROOM, turn > 0)
         shares = rules.emit(call(operator.mul, values, factor))
         low, high = _TOTAL * (1 - error), _TOTAL * (1 + error)
         limits = 1 - _ROOM, high * _ROOM
@@ -108,9 +108,15 @@ def _anywhere(v: Tracked, low: float, high: float) -> Tracked:
     return v.confined(low, high).replace(envelope=Envelope(lows, highs, v.runs.shape[1]))
 
 
-def _rough_reciprocal(rules: Rules, total: Tracked, low: float, high: float) -> tuple[Value, float]:
-    """_TOTAL / total, and its relative error. It counts as exact, since no result depends on it."""
-    method = methods.reciprocal(low, high, _ROUGH)
+def _rough_reciprocal(
+    rules: Rules, total: Tracked, low: float, high: float, is_implied: bool
+) -> tuple[Value, float]:
+    """_TOTAL / total, and its relative error. It counts as exact, since no result depends on it.
+
+    The squares of a normalised row keep to their limits whatever the row is, so a guard checks only the first total.
+    """
+    start = hints.IMPLIED if is_implied and rules.tracker.options.guard else hints.START
+    method = methods.reciprocal(low, high, _ROUGH, start)
     error, span = float(method.error * low), Interval(np.array([[low, high]]), 0, "calibrated")
     limits = _TOTAL * (1 - error) / high, _TOTAL * (1 + error) / low
 

@@ -16,6 +16,8 @@ ASSUMED, START, INNER, RESULT = "assumed", "start", "inner", "result"
 DECIDED = (
     "decided"  # for a guard: a step's result, which is near 0 or 1 unless its argument is inside the gap
 )
+IMPLIED = "implied"  # for a guard: the start of a fit whose interval holds whenever those before it do
+STARTS = START, IMPLIED
 SLACK = 2.0**-8  # the share of its width by which the errors of earlier fits may widen an assumed range
 
 

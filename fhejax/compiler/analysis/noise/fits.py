@@ -69,7 +69,7 @@ class Fits:
             starts = {running.get(x) for x in slots.ciphertexts(eqn.primitive, eqn.invars)}
             if var not in self._balls:
                 continue
-            if kind == hints.START or (eqn.primitive is slots.take_p and None not in starts):
+            if kind in hints.STARTS or (eqn.primitive is slots.take_p and None not in starts):
                 starts = {var}
             elif len(starts) != 1 or None in starts or not self._is_step(eqn):
                 continue
