@@ -47,7 +47,7 @@ def test_a_constant_mask_stays_out_of_the_fit(function, calibrate):
 @pytest.mark.parametrize("mask", [fhe.Public(4, bool, (0, 1)), fhe.Encrypted(4, range=(0, 1))], ids=repr)
 @pytest.mark.parametrize("after", cases({"argmax": jnp.argmax, "max": jnp.max}, "argmax"))
 def test_a_mask_at_run_time_needs_a_modest_filling(mask, after):
-    with pytest.raises(RangeError, match=r"(?s)test_masks.py.*at most 1\..*just beyond"):
+    with pytest.raises(RangeError, match=r"(?s)test_masks.py.*at most 2\..*just beyond"):
         compiled(lambda x, mask: after(jnp.where(mask, x, -1e9)), (4, UNIT), mask)
 
     def cured(x, mask):
@@ -84,15 +84,51 @@ def test_every_spelling_of_a_mask_at_run_time_is_noticed(case):
         compiled(lambda *xs: case[0](*xs).argmax(), (4, UNIT), case[1], calibrate=[(X, KEPT), (-X, ~KEPT)])
 
 
+SPELLINGS = {
+    "chosen": (lambda x, m, filling: jnp.where(m, x, filling), BOOLEANS),
+    "added": (lambda x, m, filling: x + (1 - m) * filling, BOOLEANS),
+    "added in secret": (lambda x, m, filling: x + (1 - m) * filling, fhe.Encrypted(4, bool)),
+}
+
+
+@pytest.mark.parametrize("case", cases(SPELLINGS, "chosen"))
+@pytest.mark.parametrize(("middle", "size"), [(0, 1e-4), (0, 1e4), (1e3, 1.0)])
+def test_a_filling_is_too_far_whatever_the_unit_and_the_origin(case, middle, size):
+    def largest(distance):
+        return lambda x, m: case[0](x, m, -distance * size).argmax()
+
+    spec = 4, (middle - size, middle + size)
+    with pytest.raises(RangeError, match="just beyond"):
+        compiled(largest(300), spec, case[1])
+    if not middle:
+        assert error_of(compiled(largest(30), spec, case[1]), largest(30), size * X, KEPT) <= 0.02
+
+
+@pytest.mark.parametrize("mask", [fhe.Public(4, range=(0, 1)), pytest.param(SECRET, marks=slow)], ids=repr)
+def test_a_term_that_may_be_a_mask_warns(mask):
+    with pytest.warns(RuntimeWarning, match=r"(?s)test_masks.py.*at most 2\..*may be a mask"):
+        compiled(lambda x, m: (x + (m - 1) * 1e9).argmax(), (4, UNIT), mask)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_far_filling_is_harmless_if_the_jump_is_far_from_the_data():
+    def is_kept(x, mask):
+        return jnp.where(mask, x, -1e4) > -5e3
+
+    assert error_of(compiled(is_kept, (4, UNIT), BOOLEANS), is_kept, X, KEPT) <= 0.002
+
+
 NO_MASKS = {
     "smooth": (lambda x, b: jnp.log(x + b), 1e-5),
     "one sign": (lambda x, b: jax.nn.relu(x + b), 1e-6),
     "cancelled": (lambda x, b: x + b > 750, 0.002),
     "a small term": (lambda x, b: jax.nn.relu(x + 1e-5 * x[::-1] ** 2), 0.002),
+    "on both sides of zero": (lambda x, b: jax.nn.relu(1e-3 * x + b - 750), 0.003),
     "thresholds": (lambda x, b: 2e6 * x > np.arange(4), 0.002),
 }
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("case", cases(NO_MASKS, "smooth", "a small term"))
 def test_terms_of_unlike_sizes_are_no_mask(case):
     program = compiled(case[0], (4, UNIT), fhe.Public(4, range=(749, 751)))

@@ -14,6 +14,7 @@ from fhejax.compiler.fitting.methods import Method
 from fhejax.compiler.fitting.minimax import MAX_DEGREE, Fit, Survey, fit_at, fit_within, survey
 
 SMOOTH_SHARE, KINK_SHARE = 2.0**-20, 1.2 * 2.0**-10  # of a function's range; the second gives relu 7 levels
+GAP_SHARE = 2.0**-8  # of the largest size of a step's argument
 RECIPROCAL, INVERSE_ROOT = (chains.multiply((X, exponent)) for exponent in (-1, -0.5))
 # Above these degrees, a composite or an iteration takes fewer products.
 _CHEAP, _CHEAP_RECIPROCAL = 255, 63

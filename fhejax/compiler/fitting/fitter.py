@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend import source_info_util
 
 from fhejax.compiler.analysis.channels import caution, scaling_of
-from fhejax.compiler.fitting import chains, methods, tables
+from fhejax.compiler.fitting import chains, methods, tables, visibility
 from fhejax.compiler.fitting.aims import COARSEST, INVERSE_ROOT, RECIPROCAL, Aim, cheap_degree
 from fhejax.compiler.fitting.chains import RELU, STEPS, Chain, X
 from fhejax.compiler.fitting.curves import Curve
@@ -31,10 +31,9 @@ from fhejax.compiler.fitting.refusals import (
     name_of,
     refusal,
 )
-from fhejax.compiler.fitting.steps import GAP_SHARE, Steps
+from fhejax.compiler.fitting.steps import Steps
 from fhejax.compiler.fitting.tracked import EXACT, FITTED, PERTURBED, Tracked, capped, constant
 from fhejax.compiler.fitting.tracking import RangeTracker
-from fhejax.compiler.fitting.visibility import hidden_among, require_visible
 from fhejax.compiler.ir import hints
 from fhejax.compiler.ir.source import where
 from fhejax.compiler.ops.ranges import Ball
@@ -172,7 +171,7 @@ class Fitter:
             any(step.op in STEPS for step in node.steps),
         )
         if kinked and (self.aim.share is None or jumps):
-            require_visible(base, node, span, GAP_SHARE)
+            visibility.check(base, node, span, self.steps.warnings)
         if kinked and not (node.is_singular or jumps) and base.runs is None and np.any(base.error):
             if gentle := self.aim.fits(
                 node, span, floor, None, _GENTLE
@@ -276,7 +275,7 @@ class Fitter:
         if node.op == "select":
             which, *cases = map(part, node.parts)
             result = call(lambda which, a, b: a + which * (b - a), which, *cases)
-            return result.replace(hidden=hidden_among(cases) or result.hidden)
+            return result.replace(unmasked=visibility.of_choice(cases, result.shape) or result.unmasked)
         if node.op == "max":
             return self._maximum(base, node)
         if node.op != "product":

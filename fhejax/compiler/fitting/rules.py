@@ -24,7 +24,7 @@ from fhejax.compiler.fitting.tracked import Tracked, constant
 from fhejax.compiler.fitting.tracking import replay
 from fhejax.compiler.fitting.user_hints import UserHints
 from fhejax.compiler.fitting.views import ONE, Value, View, as_extremum, beside, emitted, shared
-from fhejax.compiler.fitting.visibility import hidden_among
+from fhejax.compiler.fitting.visibility import of_choice
 from fhejax.compiler.ir import hints, refusals
 from fhejax.compiler.ir.evaluate import rebind
 from fhejax.compiler.ir.op import data_operands, op_of
@@ -410,9 +410,10 @@ class Rules:
                 "an encrypted condition picks by multiplying, so both choices must be finite numbers"
             )
         result = self.call(lambda which, a, b: a * (1 - which) + b * which, which, *cases)
-        if all(v.is_encrypted for v in cases) or not (size := hidden_among(list(map(self.emit, cases)))):
+        if all(v.is_encrypted for v in cases):
             return result
-        return Value.of(self.emit(result).replace(hidden=size))
+        unmasked = of_choice(list(map(self.emit, cases)), result.shape)
+        return Value.of(self.emit(result).replace(unmasked=unmasked)) if unmasked else result
 
     def _on_within(self, eqn: JaxprEqn, x: Value, low: Value, high: Value) -> Value:
         return self._hints.assumed(eqn, x, low, high)

@@ -17,7 +17,8 @@ from jax.extend import source_info_util
 
 from fhejax._jax import JaxprEqn, Var
 from fhejax.compiler.analysis.channels import SPREAD
-from fhejax.compiler.fitting import chains, grids
+from fhejax.compiler.fitting import chains, grids, visibility
+from fhejax.compiler.fitting.aims import GAP_SHARE
 from fhejax.compiler.fitting.chains import Chain, X
 from fhejax.compiler.fitting.intervals import Interval
 from fhejax.compiler.fitting.methods import MIN_TOLERANCE, Method, compact, composed, described, within
@@ -25,13 +26,12 @@ from fhejax.compiler.fitting.minimax import HEADROOM, sign_stages
 from fhejax.compiler.fitting.refusals import DECLARE, name_of, refusal
 from fhejax.compiler.fitting.tracked import EXACT, FITTED, Tracked, capped, constant
 from fhejax.compiler.fitting.tracking import RangeTracker
-from fhejax.compiler.fitting.visibility import require_visible
 from fhejax.compiler.ir import hints
 from fhejax.compiler.ir.evaluate import at
 from fhejax.compiler.ir.source import refused_at
 
 # As shares of an entry's reach, which is the largest size of its argument.
-GAP_SHARE, FINEST_GAP, FINEST_GRID = 2.0**-8, 2.0**-20, 2.0**-22
+FINEST_GAP, FINEST_GRID = 2.0**-20, 2.0**-22
 # No entry is scaled up as if it were smaller, outright or as a share of the widest: its noise would grow with it.
 _LEAST_REACH, _LEAST_SHARE = 2.0**-10, 2.0**-26
 _FEW_POINTS = 4
@@ -128,7 +128,7 @@ class Steps:
         moved = 2 * reach if error is None else np.broadcast_to(error, base.shape)
         rise, missed = self._rise(base, node, reach, moved)
         if not rise.exact.all():
-            require_visible(base, node, span, GAP_SHARE)
+            visibility.check(base, node, span, self.warnings)
         method = _method(node.op, reach, rise, self.tolerance, self.guarded and not rise.exact.all())
         # A tie is right only while the argument's own error is within a quarter of the gap.
         ties = bool(np.all(rise.exact | (moved <= rise.gap / 4 * (node.op != "sign"))))

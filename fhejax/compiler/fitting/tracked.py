@@ -30,6 +30,13 @@ class Envelope(NamedTuple):
         )
 
 
+class Unmasked(NamedTuple):
+    """The range of an array while no entry is masked. Unless it `is_sure`, the mask may be an ordinary term."""
+
+    ball: Ball
+    is_sure: bool
+
+
 @dataclasses.dataclass(eq=False)
 class Tracked:
     """An array `x` of the new program. `ball` holds both it and the exact value, which is within `error` of it.
@@ -49,7 +56,7 @@ class Tracked:
     own_error: Any = None  # of the fit that gave x
     between: tuple[Any, "Tracked"] | None = None  # what x is the difference of; the first as a weak reference
     gap: float | None = None  # the least difference that steps have to see, in x and what is made from it
-    hidden: float | None = None  # the size of the secrets in x that a mask may hide at run time
+    unmasked: Unmasked | None = None  # if a mask at run time makes x far wider than its data
     grid: Any = None  # the `grids.Grid` on which the exact value lies
     envelope: Envelope | None = None  # of more samples than those of `runs`
     leeway: float = 1.0  # the factor on the error that `atol` allows the functions of x

@@ -104,11 +104,15 @@ class RangeTracker:
                 as_list(eqn, result), balls, _errors(eqn, operands), _runs(eqn, operands), strict=True
             )
         gap = min((v.gap for v in operands if v.gap), default=None)
-        hidden = visibility.hidden_size(eqn, operands) if encrypted else None
-        return [
-            Tracked(x, ball, capped(error, ball), runs, None, encrypted, gap=gap, hidden=hidden, grid=grid)
+        results = [
+            Tracked(x, ball, capped(error, ball), runs, None, encrypted, gap=gap, grid=grid)
             for (x, ball, error, runs), grid in zip(columns, grids.through(eqn, operands), strict=True)
         ]
+        if encrypted:
+            with np.errstate(all="ignore"):
+                for v, unmasked in zip(results, visibility.through(eqn, operands, results), strict=True):
+                    v.unmasked = unmasked
+        return results
 
     def _source(self, eqn: JaxprEqn, x: Any) -> Tracked:
         self.rewriter.trace_roles(eqn, (), x)
