@@ -18,11 +18,27 @@ _MOST = 1 << 10  # entries in a figure
 
 
 class Errors(NamedTuple):
-    """Of one result. An error of 1 in every entry of the arguments moves its entries by at most `gain`."""
+    """Of one result. An error of 1 in every entry of one of the `carriers` moves its entries by at most that `gain`.
+
+    One number stands for an error in all of them at once.
+    """
 
     noise: Figure
     fit_error: Figure
-    gain: float
+    gain: float | tuple[float, ...]
+
+
+class Argument(NamedTuple):
+    """One flat input of a call: the name that holds it, its spec, and the one that was compiled for."""
+
+    name: str
+    given: Any
+    expected: Any
+
+
+def carriers(owners: Sequence[str], inputs: Sequence[Any]) -> list[str]:
+    """The names of the arguments that can bring errors. `owners` has the name for each flat input."""
+    return list(dict.fromkeys(name for name, x in zip(owners, inputs, strict=True) if hasattr(x, "noise")))
 
 
 def read_figure(name: str, figure: Any, shape: tuple[int, ...]) -> Figure:
@@ -53,6 +69,11 @@ def rounded(bounds: Any) -> Figure:
     return figures.item() if figures.size == 1 else nested(figures.tolist())
 
 
+def rounded_gain(gains: np.ndarray) -> float:
+    """The power of two that covers them. One that is 1 but for float64's rounding stays 1."""
+    return rounded(gains.max(initial=0) * (1 - 2.0**-40))
+
+
 def with_errors(spec: Any, errors: Errors | None) -> Any:
     """A result's spec with its figures."""
     return (
@@ -63,26 +84,35 @@ def with_errors(spec: Any, errors: Errors | None) -> Any:
 
 
 def result_specs(
-    specs: Sequence[Any], errors: Sequence[Errors | None], arguments: Sequence[tuple[Any, Any]]
+    specs: Sequence[Any], errors: Sequence[Errors | None], arguments: Sequence[Argument], is_traced: bool
 ) -> Sequence[Any]:
-    """The specs of a call's results. `arguments` pairs the spec of each encrypted value with the one compiled for.
+    """The specs of a call's results. Its encrypted `arguments` may bring more error than was compiled for.
 
-    Arguments may bring more error than those. A loop of calls still reaches figures that stay the same: they settle, or
-    pass the range and count as unbounded.
+    Sums of rounded figures tell no more than those, so they stay exact, and a running total's grow by a step a call.
+    But JAX traces anew for each figure. So there they are rounded again, and a loop of calls reaches figures that stay
+    the same: they settle, or pass the range and count as unbounded.
     """
-    names = "noise", "fit_error"
-    if not any(_exceeds(getattr(a, name), getattr(b, name)) for a, b in arguments for name in names):
+    kinds = "noise", "fit_error"
+    if not any(_exceeds(getattr(x.given, k), getattr(x.expected, k)) for x in arguments for k in kinds):
         return specs
-    brought = {name: max(float(np.max(getattr(x, name) or 0.0)) for x, _ in arguments) for name in names}
+
+    def figure(own: Errors, kind: str) -> Figure:
+        brought: dict[str, float] = {}
+        for name, given, _ in arguments:
+            brought[name] = max(brought.get(name, 0.0), float(np.max(getattr(given, kind) or 0.0)))
+        if isinstance(own.gain, tuple):
+            pairs = list(zip(brought.values(), own.gain, strict=True))
+        else:
+            pairs = [(max(brought.values()), own.gain)]
+        total = np.add(getattr(own, kind), sum(x * gain for x, gain in pairs if x and gain))
+        return rounded(total) if is_traced else nested(total.tolist())
 
     def spec_with(spec: Any, own: Errors | None) -> Any:
         if not hasattr(spec, "noise") or spec.range is None:
             return spec
         if own is None:
             return unbounded(spec)
-        figures = {
-            k: rounded(np.add(getattr(own, k), x and own.gain and x * own.gain)) for k, x in brought.items()
-        }
+        figures = {kind: figure(own, kind) for kind in kinds}
         size = max(np.max(np.abs(end), initial=0) for end in spec.range)
         if np.max(figures["fit_error"]) > size > 0:
             figures["fit_error"] = math.inf

@@ -16,7 +16,7 @@ from fhejax.ckks.needs import KeyName, KeyNeeds
 from fhejax.ckks.pytree import to_device
 from fhejax.ckks.values import Ciphertext
 from fhejax.compiler.analysis.costs import counts
-from fhejax.compiler.carried import Errors, result_specs, with_errors
+from fhejax.compiler.carried import Argument, Errors, result_specs, with_errors
 from fhejax.compiler.compilation import Compilation, Report, Signature
 from fhejax.compiler.ir.keys import key_needs
 from fhejax.compiler.linking.executable import executable
@@ -280,9 +280,11 @@ class Program(Advised):
             run = run.holding(fixed.arrays)
         results = running.run_batched(run, operands, batch := running.common_batch(admitted, code.owners))
         arguments = [
-            (x.spec, code.inputs[i]) for i, x in given.items() if isinstance(code.inputs[i], Encrypted)
+            Argument(code.owners[i], given[i].spec, code.inputs[i])
+            for i in sorted(given)
+            if isinstance(code.inputs[i], Encrypted)
         ]
-        specs = result_specs(code.outputs, code.errors, arguments)
+        specs = result_specs(code.outputs, code.errors, arguments, staged)
         outputs = [running.output(spec, arrays, identities) for spec, arrays in by_spec(specs, results)]
         outputs = running.guarded(self.compilation, outputs, results, given.values(), batch)
         return self.signature.results.unflatten(outputs)

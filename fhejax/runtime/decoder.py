@@ -18,7 +18,7 @@ from fhejax.ckks.rounding import RoundingStream
 from fhejax.ckks.secret import SecretKey
 from fhejax.ckks.seeds import with_seed
 from fhejax.ckks.values import Ciphertext, CompressedPlaintext, Plaintext
-from fhejax.compiler.carried import read_figure
+from fhejax.compiler.carried import carriers, read_figure
 from fhejax.compiler.compilation import FINDINGS, Compilation
 from fhejax.compiler.fitting.gaps import Gap, Gaps
 from fhejax.compiler.specs import Encrypted, Public
@@ -181,7 +181,7 @@ class Decoder:
         for bound in (found.get("error") or 0.0, *found.get("calibrated", ())):
             _require(bound, int | float)
         if "errors" in found:
-            found["errors"] = _errors(found["errors"], compilation.outputs)
+            found["errors"] = _errors(found["errors"], compilation)
         if gaps is not None:
             text, own, listed = gaps
             found["gaps"] = _gaps(self._compilation(text, _filled(own, materials)), listed, compilation)
@@ -209,14 +209,19 @@ def _filled(own: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
     return {name: shared[name] if array is None else array for name, array in own.items()}
 
 
-def _errors(listed: Any, outputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    if type(listed) is not tuple or [type(x) is tuple and len(x) for x in listed] != [3] * len(outputs):
+def _errors(listed: Any, compilation: Compilation) -> tuple[Any, ...]:
+    outputs, count = compilation.outputs, len(carriers(compilation.signature.owners, compilation.inputs))
+    if (
+        type(listed) is not tuple
+        or [type(x) is tuple and len(x) for x in listed] != [3] * len(outputs)
+        or any(type(gain) is tuple and len(gain) != count for *_, gain in listed)
+    ):
         raise FormatError("its bounds on errors do not fit its results. Compile and save it again.")
     for spec, (noise, fit_error, gain) in zip(outputs, listed, strict=True):
         for figure, shape in (
             (noise, getattr(spec, "shape", ())),
             (fit_error, getattr(spec, "shape", ())),
-            (gain, ()),
+            (gain, (count,) * (type(gain) is tuple)),
         ):
             _require(read_figure("an error", figure, shape), float | tuple)
     return listed

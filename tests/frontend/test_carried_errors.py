@@ -64,13 +64,37 @@ def test_atol_limits_what_a_program_adds_and_warns_of_the_rest(amplified):
         assert fhe.jit(lambda y: y + 1, atol=1e-6).compile(amplified).estimated_error > 1e-6
 
 
-def test_a_loop_of_calls_reaches_one_spec(owner):
-    turn = fhe.jit(lambda x: jnp.roll(x, 1)).bind(all_keys(0))
+def test_a_loop_of_traced_calls_reaches_one_spec(owner):
     y, seen = owner.encrypt(X, range=UNIT), []
-    for _ in range(48):
-        seen.append(jax.tree.structure(y := turn(y)))
-        assert np.abs(owner.decrypt(y) - np.roll(X, len(seen))).max() < total(y.spec)
-    assert seen[-8:] == [seen[-1]] * 8
+    turn = fhe.jit(lambda x: jnp.roll(x, 1)).compile(y).bind(all_keys(0))
+    with jax.enable_x64(True):
+        for _ in range(36):
+            seen.append(jax.tree.structure(y := jax.eval_shape(lambda turn, y: turn(y), turn, y)))
+    assert seen[-4:] == [seen[-1]] * 4 and seen[0] != seen[-1]
+
+
+def test_the_bound_of_a_running_sum_grows_by_one_step_a_call(owner):
+    def step(x, sums):
+        return ([fhe.assume_range(y + sign * x, -300, 300) for y, sign in zip(sums, (1, -1), strict=True)],)
+
+    wide = fhe.Encrypted(8, range=(-300, 300))
+    program = fhe.jit(step, state="sums", params=TINY).compile(SPEC, [wide, wide])
+    program = fhe.loads(fhe.dumps(program), allow_insecure=True)
+    x, sums = map(owner.public_key.encrypt, (X, [0 * X, 0 * X]), program.interface.inputs)
+    first = program.interface.outputs[0][0].noise
+    for count in range(1, 201):
+        (sums,) = program(sums=sums, x=x)  # the same noise each time is the worst case
+        assert sums[0].spec.noise == sums[1].spec.noise == count * first
+    y = fhe.loads(fhe.dumps(sums[0], compact=False), allow_insecure=True)
+    assert y.spec.noise / 100 < np.abs(owner.decrypt(y) - 200 * X).max() < y.spec.noise == 200 * first
+    assert np.abs(owner.decrypt(y, release=fhe.Release(bits=10)) - 200 * X).max() < 0.1
+
+
+def test_each_argument_has_its_own_gain(owner, amplified):
+    plain = amplified.spec.replace(noise=None, fit_error=None)
+    program, fresh = fhe.jit(lambda x, y: x + 64 * y).compile(plain, plain), owner.encrypt(X, plain)
+    assert 1 < program(amplified, fresh).spec.noise / amplified.spec.noise < 1.1
+    assert 64 < program(y=amplified, x=fresh).spec.noise / amplified.spec.noise < 65
 
 
 def test_a_jax_loop_may_carry_a_value_which_then_has_no_bound(owner):

@@ -10,7 +10,7 @@ from fhejax._jax import Var
 from fhejax.compiler.analysis import flooding, noise
 from fhejax.compiler.analysis.bounds import bounds, forget
 from fhejax.compiler.analysis.channels import scaling_of
-from fhejax.compiler.carried import Errors, rounded
+from fhejax.compiler.carried import Errors, carriers, rounded, rounded_gain
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir import loops, slots
 from fhejax.compiler.ir.evaluate import variables
@@ -121,16 +121,20 @@ def _summed(
     worst, added = notes.get("fit_error", 0.0), notes.get("added_error", 0.0)
     by_entry = notes.get("fit_errors") or [worst] * len(outvars)
     own, total, errors = worst * (not results.whole), added, {}
+    count = len(carriers(compilation.signature.owners, compilation.inputs))
     grouped = by_spec(compilation.outputs, list(zip(outvars, by_entry, strict=True)))
     for (_, pairs), flood in zip(grouped, floods, strict=True):
         var, fits = pairs[0]
         if not variables([var]) or var not in results.whole:
             continue
-        (rounding, (gain, *brought)), by_key = results.whole[var], results.by_key[var]
+        (rounding, parts), by_key = results.whole[var], results.by_key[var]
+        brought = parts[count:]
         fits = flood + (worst if fits is None else fits)
         own = max(own, float(np.max(rounding + fits, initial=0)))
         total = max(total, float(np.max(rounding + fits + added + sum(brought), initial=0)))
         rest = fits + added + sum(brought[1:]) + (0 if results.by_key is results.whole else rounding)
-        gain = float(max(gain.max(initial=0), by_key.brought[0].max(initial=0)))
-        errors[var] = Errors(rounded(by_key.noise + sum(by_key.brought[1:2])), rounded(rest), gain)
+        gains = tuple(map(rounded_gain, np.maximum(parts[:count], by_key.brought[:count])))
+        errors[var] = Errors(
+            rounded(by_key.noise + sum(by_key.brought[count : count + 1])), rounded(rest), gains
+        )
     return own, None if total == math.inf > own else total, errors

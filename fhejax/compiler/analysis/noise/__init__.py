@@ -16,8 +16,9 @@ from fhejax._jax import JaxprEqn, Var
 from fhejax.ckks.parameters import Parameters, check_parameters
 from fhejax.compiler.analysis.noise.sampled import SampledWalk, telling
 from fhejax.compiler.analysis.noise.sources import FLOAT, TAIL, Sources
-from fhejax.compiler.analysis.noise.walk import Brought, Spread, Unbounded, Walk, brought_noise, brought_unit
+from fhejax.compiler.analysis.noise.walk import Brought, Spread, Unbounded, Unit, Walk, brought_noise
 from fhejax.compiler.analysis.noise.worst import WorstWalk
+from fhejax.compiler.carried import carriers
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir.evaluate import variables
 from fhejax.compiler.ir.state import has_bootstraps
@@ -61,14 +62,15 @@ def estimate(compilation: Compilation, params: Parameters) -> float | None:
 def by_entry(compilation: Compilation, params: Parameters) -> Results | None:
     """The bounds on each entry; None if a range is missing.
 
-    The errors that are brought are 1 in every entry of the arguments and then, if any is an earlier result, their noise
-    and their fits' error.
+    The errors that are brought are 1 in every entry of each of the `carriers` in turn and then, if any argument is an
+    earlier result, their noise and their fits' error.
     """
     sources, sampled = Sources(compilation, params), bool(compilation.options.samples)
     brought = [brought_noise, _brought_fit_error] * any(map(has_errors, compilation.inputs))
     is_large = sources.largest > _LARGE or has_bootstraps(compilation)
     # Following a further error would double the work of a large calibrated program.
-    units: list[Brought] = [] if sampled and sources.largest > _LARGE else [brought_unit]
+    names = carriers(compilation.signature.owners, compilation.inputs)
+    units: list[Brought] = [] if sampled and sources.largest > _LARGE else list(map(Unit, names))
     if (found := _results(_walks(compilation, sources, [*units, *brought]), True)) is None or not sampled:
         return found
     limits = None
@@ -76,23 +78,23 @@ def by_entry(compilation: Compilation, params: Parameters) -> Results | None:
         draws = _EFFORT[sources.largest > _EFFORT[0][0]][1]
         limits = _results([lambda: WorstWalk(compilation, sources, draws, [*units, *brought])], True)
     entries = sum(getattr(spec, "size", 0) for spec in compilation.inputs)
-    gain = None if units else math.sqrt(entries) * sources.sizes.scale / (TAIL * sources.sizes.fresh)
-    whole = _evened(found.whole, limits and limits.whole, gain)
+    gain = math.sqrt(entries) * sources.sizes.scale / (TAIL * sources.sizes.fresh)
+    gains = [] if units else [gain] * len(names)
+    whole = _evened(found.whole, limits and limits.whole, gains)
     is_one = found.by_key is found.whole and (limits is None or limits.by_key is limits.whole)
-    return Results(whole, whole if is_one else _evened(found.by_key, limits and limits.by_key, gain))
+    return Results(whole, whole if is_one else _evened(found.by_key, limits and limits.by_key, gains))
 
 
 def _evened(
-    sampled: dict[Var, Result], limits: dict[Var, Result] | None, gain: float | None
+    sampled: dict[Var, Result], limits: dict[Var, Result] | None, gains: list[float]
 ) -> dict[Var, Result]:
     """An entry may be quiet on the samples by chance. So it gets the worst entry's bound, unless its ranges prove less.
 
-    An argument's own noise is part of the result's, which times `gain` therefore bounds what an error of 1 can do.
+    An argument's own noise is part of the result's, which times `gains` therefore bounds what an error of 1 can do.
     """
     evened = {}
     for var, (noise, brought) in sampled.items():
-        if gain is not None:
-            brought = np.concatenate([noise[None] * gain, brought])
+        brought = np.concatenate([np.multiply.outer(gains, noise), brought])
         axes = tuple(range(-noise.ndim, 0))
         worst = (np.broadcast_to(x.max(axes, keepdims=True, initial=0), x.shape) for x in (noise, brought))
         evened[var] = Result(*(map(np.minimum, worst, limits[var]) if limits else worst))
@@ -104,7 +106,7 @@ def has_errors(spec: Any) -> bool:
     return bool(getattr(spec, "noise", None) or getattr(spec, "fit_error", None))
 
 
-def _brought_fit_error(spec: Any) -> np.ndarray:
+def _brought_fit_error(spec: Any, _: str) -> np.ndarray:
     return np.asarray(spec.fit_error or 0.0) * (1 + 1j * spec.is_complex)
 
 

@@ -21,21 +21,25 @@ from fhejax.compiler.ir import loops, slots
 from fhejax.compiler.ir.concrete import compute
 from fhejax.compiler.ir.evaluate import evaluate
 
-# Beside the draws travel errors that the arguments bring along. Each is a function from a spec to its entries' errors.
-Brought = Callable[[Any], np.ndarray]
+# Beside the draws travel errors that the arguments bring along. Each gives them for a flat argument's spec and name.
+Brought = Callable[[Any, str], np.ndarray]
 _NOTABLE = 16  # times the noise of a rescale or a bootstrap
 _LINEAR = 1 / 8  # of a step's clearance: the slope beside its rise covers noise up to that
 _NEGLIGIBLE = 2.0**-20  # of one over the scale, as at a scale that is squared
 
 
-def brought_noise(spec: Any) -> np.ndarray:
+def brought_noise(spec: Any, _: str) -> np.ndarray:
     """The noise of an argument that is an earlier result, in the real and the imaginary part."""
     return np.asarray(getattr(spec, "noise", None) or 0.0) * (1 + 1j)
 
 
-def brought_unit(spec: Any) -> np.ndarray:
-    """An error of 1 in every entry. What it becomes is the program's gain, which errors of any size keep to."""
-    return np.array(1 + 1j)
+class Unit(NamedTuple):
+    """An error of 1 in every entry of one argument. What it becomes is a gain, which errors of any size keep to."""
+
+    name: str
+
+    def __call__(self, spec: Any, name: str) -> np.ndarray:
+        return np.array((1 + 1j) * (name == self.name))
 
 
 class Unbounded(Exception):
@@ -63,7 +67,7 @@ class Walk(abc.ABC):
         self, compilation: Compilation, sources: Sources, draws: int, brought: Sequence[Brought]
     ) -> None:
         self.compilation, self.sources, self.draws, self.brought = compilation, sources, draws, brought
-        self.bounds = bounds(compilation)
+        self.bounds, self._owners = bounds(compilation), compilation.signature.owners
         self._rounded = self._refreshed = 0.0  # the most that a rounding has added, and a bootstrap
         self.fits = Fits(sources, self.bounds)
         self._beyond: dict[Var, np.ndarray] = {}  # how far noise may take a fit's start out of its interval
@@ -161,7 +165,7 @@ class Walk(abc.ABC):
         noise, *brought = self._shifts[self.fits.starts[var]] / rise.clearance
         noise = math.hypot(self.margin * noise, TAIL * rise.jitter / rise.clearance)
         shares = [
-            size / 2 if kind is brought_unit else np.fmin(max(noise + size - 1, 0), 1) * (size > 0)
+            size / 2 if isinstance(kind, Unit) else np.fmin(max(noise + size - 1, 0), 1) * (size > 0)
             for size, kind in zip(brought, self.brought, strict=True)
         ]
         if noise <= _LINEAR and not any(shares):
@@ -239,7 +243,7 @@ class Walk(abc.ABC):
         spec, shape = self.compilation.inputs[eqn.params["index"]], eqn.outvars[0].aval.shape
         error = self.nothing(shape)
         for k, brought in enumerate(self.brought):
-            if np.ndim(sizes := brought(spec)):
+            if np.ndim(sizes := brought(spec, self._owners[eqn.params["index"]])):
                 entries = packed_input(eqn, spec, np.broadcast_to(sizes, spec.shape).ravel())
                 sizes = np.where(
                     packed_input(eqn, spec, np.ones(spec.size)), entries, sizes.flat[np.abs(sizes).argmax()]
