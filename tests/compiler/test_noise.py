@@ -75,6 +75,28 @@ def test_equal_weights_are_rounded_alike(case):
     assert 1.5 * error < program.estimated_error < 30 * error
 
 
+@pytest.mark.parametrize("calibrated", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_rounded_factor_errs_alike_in_every_ciphertext_and_follows_the_signs(calibrated):
+    """Its error is a share of each term, so it adds up over the squares and cancels between the entries."""
+
+    def function(x):
+        return jnp.sum((x * 2.9e-5) ** 2)
+
+    *samples, x = 1e4 * np.sign(uniform(5, 2048))
+    program = compiled(
+        function, fhe.Encrypted(2048, range=(-1e4, 1e4)), calibrate=samples if calibrated else None
+    )
+    error = np.abs(errors_under_encryption(program, x, runs=1)).max()
+    assert 2 * error < program.estimated_error < 30 * error
+
+
+def test_a_factor_that_is_encoded_exactly_adds_no_error():
+    spec, x = fhe.Encrypted(64, range=(3000, 7000), params=TINY, level=3), np.full(64, 6000.0)
+    program = compiled(lambda x: x.mean(), spec)
+    error = np.abs(errors_under_encryption(program, x)).max()
+    assert error < program.estimated_error < 1e-9
+
+
 def test_independent_errors_add_up_as_squares():
     small, large = (compiled(lambda x: jnp.sum(x * x), fhe.Encrypted(n, range=UNIT)) for n in (4, 1024))
     assert 10 < large.estimated_error / small.estimated_error < 25  # and not 256
@@ -257,7 +279,7 @@ def test_calibrated_columns_have_bounds_of_their_own():
 def test_a_large_calibrated_program_bounds_what_an_arguments_error_can_do():
     x, params = uniform(1 << 17), fhe.preset("slots8192_scale40_depth7")
     program = compiled(jnp.sum, fhe.Encrypted(x.shape), params=params, calibrate=[x])
-    ((_, _, gain),) = program.compilation.workspace["errors"]
+    ((_, _, (gain,)),) = program.compilation.workspace["errors"]
     assert x.size / 2 < gain < 10 * x.size
 
 
@@ -277,7 +299,9 @@ def test_a_layer_norm_with_an_outlying_channel_has_a_bound_near_its_error():
     program = compiled(
         normalize, fhe.Encrypted((32, 768)), params=params, pipeline=pipeline, calibrate=rows[:8]
     )
-    error = np.abs(program.simulate(rows[8:], noise=np.random.default_rng(0)) - normalize(rows[8:])).max()
+    # Most of it is the rounding of one mask, which is a single draw in each simulation.
+    runs = [program.simulate(rows[8:], noise=np.random.default_rng(seed)) for seed in range(12)]
+    error = np.abs(np.array(runs) - normalize(rows[8:])).max()
     assert error < program.estimated_error < min(30 * error, 0.1)
 
 

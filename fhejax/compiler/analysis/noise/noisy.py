@@ -45,6 +45,8 @@ class Noisy:
         return self._with(paired(value, pairs(eqn)), terms)
 
     def _with(self, value: np.ndarray, terms: list[Term]) -> np.ndarray:
-        for factor, shape in terms:
-            value = plus(value, np.multiply(*slots.aligned(self._gaussians(shape), np.atleast_1d(factor))))
+        for factor, shape, *name in terms:
+            value = plus(
+                value, np.multiply(*slots.aligned(self._gaussians(shape, *name), np.atleast_1d(factor)))
+            )
         return value

@@ -11,11 +11,11 @@ import numpy as np
 from fhejax._jax import JaxprEqn, Var
 from fhejax.circuits.bootstrapping import LEAST_BOUND, bootstrap_bias, bootstrap_curvature, bootstrap_noise
 from fhejax.ckks.parameters import Parameters
-from fhejax.compiler.analysis.noise.rounding import equal_diagonals, equal_taps, repeats
+from fhejax.compiler.analysis.noise.rounding import Plaintexts, equal_diagonals, equal_taps
 from fhejax.compiler.analysis.noise.series import profile
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir import slots
-from fhejax.compiler.ir.state import states
+from fhejax.compiler.ir.state import has_bootstraps, states
 from fhejax.ring.sampling import SIGMA
 
 # A rounding error times the secret is, in a slot, a product of two Gaussians. It passes 10 times its root mean square
@@ -38,7 +38,8 @@ WEIGHTED = (slots.multiply_plain_p, slots.linear_p, slots.transform_p)  # the pr
 _ANY_PERIOD = {*SLOTWISE, slots.rotate_p, slots.conjugate_p, slots.linear_p} - {slots.bootstrap_p}
 
 Shape = tuple[int, ...]
-Term = tuple[Any, Shape]  # a factor, and the shape of the independent unit noise that it multiplies
+# A factor, and the shape of the unit noise that it multiplies. That is independent, unless a number follows to name it.
+Term = tuple[Any, Shape] | tuple[Any, Shape, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +88,8 @@ class Sources:
         values = (eqn.outvars[0] for eqn in self.eqns if eqn.primitive is not slots.output_p)
         self.largest = max((var.aval.size for var in values), default=1)  # in slots
         self._inputs, self._states = compilation.inputs, states(compilation)
-        self._repeats, self._equal = repeats(compilation, self.eqns), dict[Var, Any]()
+        self._plaintexts, self._equal = Plaintexts(compilation, self.eqns), dict[Var, Any]()
+        self._has_bootstraps = has_bootstraps(compilation)
         self._periods = {eqn.outvars[0]: eqn.outvars[0].aval.shape[-1:] for eqn in self.eqns}
         for eqn in (eqn for eqn in reversed(self.eqns) if eqn.primitive in _ANY_PERIOD):
             for var in slots.ciphertexts(eqn.primitive, eqn.invars):
@@ -147,8 +149,10 @@ class Sources:
         shape, count, sets, alike = (1,) * var.aval.ndim, 1, [], 1
         if primitive is slots.input_p:
             return [(FLOAT * size(var), var.aval.shape)]
-        if primitive in (slots.adjust_p, slots.weighted_sum_p):
-            errors = [_WHOLE / scale + FLOAT * abs(w) for w in eqn.params.get("weights", [1])]
+        if primitive in (slots.adjust_p, slots.multiply_plain_p):
+            return [self._of_factor(eqn, value, size)]
+        if primitive is slots.weighted_sum_p:
+            errors = [_WHOLE / scale + FLOAT * abs(w) for w in eqn.params["weights"]]
         elif (
             primitive is slots.transform_p
         ):  # every diagonal is rounded in every slot, even if it holds no weight
@@ -160,18 +164,18 @@ class Sources:
                 [math.sqrt(stencil.period / 3) / scale + FLOAT * size(eqn.invars[1])],
                 self._equal[var],
             )
-        elif primitive in (slots.add_plain_p, *WEIGHTED):
+        elif primitive in (slots.add_plain_p, slots.linear_p):
             shape, count = (*shape[1:], eqn.invars[1].aval.shape[-1]), len(eqn.params.get("offsets", [0]))
             scale = self._scale(var) if primitive is slots.add_plain_p else scale
             errors = [math.sqrt(shape[-1] / 6) / scale + FLOAT * size(eqn.invars[1])]
             if primitive is slots.add_plain_p:
                 return [(errors[0], shape)]
-            if primitive is slots.linear_p and var not in self._equal:
+            if var not in self._equal:
                 self._equal[var] = equal_diagonals(eqn.params["offsets"], known(eqn.invars[1]))
-            sets = self._equal.get(var, [])
+            sets = self._equal[var]
         else:
             return []
-        terms = list(zip(eqn.invars, errors * np.sqrt(self._repeats[var]), strict=False))
+        terms = list(zip(eqn.invars, errors * np.sqrt(self._plaintexts.repeats[var]), strict=False))
         count += sum(len(offsets) * (len(offsets) - 1) for offsets in sets)
         most = math.sqrt(count * alike) * math.hypot(*(size(x) * error for x, error in terms))
         if most <= _SLIGHT * self.sizes.rescale / scale:
@@ -189,6 +193,30 @@ class Sources:
                 - _rolled(squares, offsets)
             )
         return [(np.sqrt(np.abs(total)), shape)]
+
+    def _of_factor(self, eqn: JaxprEqn, value: Callable[[Var], Any], size: Callable[[Var], float]) -> Term:
+        """A rounded factor errs alike wherever it is used, and the error has the sign of each value that it meets.
+
+        A single number's is known once it has a scale. Many, such as 1 / 64, have none.
+        """
+        var, scale = eqn.outvars[0], self.sizes.scale
+        name, number, period, slots_met = self._plaintexts.factors[var]
+        error = (math.sqrt(period / 6) if number is None else _WHOLE) / scale
+        if number is not None and eqn.primitive is slots.multiply_plain_p and eqn.params["scale"]:
+            own = eqn.params["scale"] / self.params.scales[eqn.params["level"]]
+            error = min(abs(math.remainder(number * own, 1)) / own, error)
+        error += FLOAT * (size(eqn.invars[1]) if number is None else abs(number))
+        shape, most = (*(1,) * (var.aval.ndim - 1), period), size(eqn.invars[0]) * error
+        # A later sum may meet all of these with one sign, while noise adds up as squares. A bootstrap's covers that.
+        weight = 1 if self._has_bootstraps else math.sqrt(slots_met / period)
+        if most * weight <= _SLIGHT * self.sizes.rescale / scale:
+            return most, shape
+        x = value(eqn.invars[0])
+        if (
+            number is None and eqn.invars[1].aval.ndim > 1
+        ):  # its rows may be equal or not, so no sum may cancel
+            x = np.abs(x)
+        return x * error, shape, name
 
     def series(self, eqn: JaxprEqn, t: Any) -> tuple[np.ndarray, np.ndarray]:
         """The slope of a series at t, and the noise that its steps add there."""
@@ -274,7 +302,14 @@ class Gaussians:
     def __init__(self, seed: Any) -> None:
         self.random = np.random.default_rng(seed)
 
-    def __call__(self, shape: Shape) -> np.ndarray:
+    @functools.cached_property
+    def _seed_of_names(self) -> int:
+        return int(self.random.integers(1 << 62))
+
+    def __call__(self, shape: Shape, name: int | None = None) -> np.ndarray:
+        """New noise, or for a `name` always the same."""
+        if name is not None:
+            return Gaussians([self._seed_of_names, name])(shape)
         if (count := math.prod(shape)) < _POOLED:
             return self.random.standard_normal(2 * count).view(complex).reshape(shape) * math.sqrt(0.5)
         noise = np.empty(count, complex)

@@ -208,13 +208,15 @@ class Walk(abc.ABC):
     def noisy(self, error: np.ndarray, terms: Iterable[Term]) -> np.ndarray:
         """`error` with a new draw of each term."""
         least, owned = _NEGLIGIBLE / self.sources.sizes.scale, False
-        for factor, shape in terms:
+        for factor, shape, *name in terms:
             if np.ndim(factor):
-                noise = np.multiply(*slots.aligned(self.gaussians((self.scenes, self.draws, *shape)), factor))
+                noise = np.multiply(
+                    *slots.aligned(self.gaussians((self.scenes, self.draws, *shape), *name), factor)
+                )
             elif factor < least:
                 continue
             else:
-                noise = self.gaussians((self.scenes, self.draws, *shape))
+                noise = self.gaussians((self.scenes, self.draws, *shape), *name)
                 noise *= factor
             error, noise = slots.aligned(error, noise)
             whole = (self.scenes, error.shape[1], *np.broadcast_shapes(error.shape[2:], noise.shape[2:]))
