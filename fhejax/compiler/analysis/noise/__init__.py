@@ -70,7 +70,7 @@ def by_entry(compilation: Compilation, params: Parameters) -> Results | None:
     is_large = sources.largest > _LARGE or has_bootstraps(compilation)
     # Following a further error would double the work of a large calibrated program.
     names = carriers(compilation.signature.owners, compilation.inputs)
-    units: list[Brought] = [] if sampled and sources.largest > _LARGE else list(map(Unit, names))
+    units: list[Brought] = [] if sampled and sources.largest > _LARGE else [Unit(name) for name in names]
     if (found := _results(_walks(compilation, sources, [*units, *brought]), True)) is None or not sampled:
         return found
     limits = None

@@ -62,7 +62,9 @@ class Plaintexts:
             found[eqn.outvars[0]] = key, number, period
             met[key] += eqn.outvars[0].aval.size
         names = {key: k for k, key in enumerate(met)}
-        return {var: Factor(names[key], *rest, met[key]) for var, (key, *rest) in found.items()}
+        return {
+            var: Factor(names[key], number, period, met[key]) for var, (key, number, period) in found.items()
+        }
 
     def _repeats(self, eqns: Sequence[JaxprEqn]) -> dict[Var, list[int]]:
         sums: dict[Var, Var] = {}

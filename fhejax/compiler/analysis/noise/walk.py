@@ -5,6 +5,7 @@ of each source's noise travel through the program. A subclass says which values 
 """
 
 import abc
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -33,7 +34,8 @@ def brought_noise(spec: Any, _: str) -> np.ndarray:
     return np.asarray(getattr(spec, "noise", None) or 0.0) * (1 + 1j)
 
 
-class Unit(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Unit:
     """An error of 1 in every entry of one argument. What it becomes is a gain, which errors of any size keep to."""
 
     name: str
