@@ -130,5 +130,5 @@ def test_mistakes(fitted, mistake, cure):
 
 def test_without_matplotlib(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
-    with pytest.raises(fhe.Error, match="pip install matplotlib"):
+    with pytest.raises(fhe.Error, match=r'(?s)needs matplotlib.*pip install "\.\[plot\]"'):
         plot.chain(TINY)

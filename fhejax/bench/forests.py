@@ -7,6 +7,7 @@ import time
 import numpy as np
 
 from fhejax import importers
+from fhejax._extras import needing
 from fhejax.bench.programs import planned
 from fhejax.bench.workloads import Workload
 from fhejax.frontend.jit import jit
@@ -21,8 +22,8 @@ class RandomForest:
 
     def workload(self) -> Workload:
         """The compiled program, with keys and inputs. Without a GPU it is simulated."""
-        importers.require("sklearn", "sklearn")
-        from sklearn import datasets, ensemble, model_selection
+        with needing("sklearn"):
+            from sklearn import datasets, ensemble, model_selection
 
         rows, target = getattr(datasets, f"load_{self.data}")(return_X_y=True)
         rows, held_out, target, _ = model_selection.train_test_split(

@@ -1,10 +1,9 @@
 """Fitted models from other libraries as plain JAX functions. Each library is only imported on use."""
 
-import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
-from fhejax.errors import UnsupportedError
+from fhejax._extras import needing
 from fhejax.importers.functions import Imported
 
 __all__ = ["from_onnx", "from_sklearn", "from_torch"]
@@ -18,8 +17,8 @@ def from_onnx(
     `model` is a path, bytes or an `onnx.ModelProto`. `inputs` and `outputs` may name any of its tensors, and then
     only the part between them runs. `f.spec(samples)` describes the arguments from public samples.
     """
-    require("onnx", "onnx")
-    from fhejax.importers.onnx.models import convert
+    with needing("onnx"):
+        from fhejax.importers.onnx.models import convert
 
     return convert(model, inputs, outputs)
 
@@ -30,8 +29,8 @@ def from_sklearn(estimator: Any, method: str | None = None) -> Imported:
     `method` is "predict", "predict_proba", "decision_function" or "transform"; by default the first, or for a
     transformer the last. `f.spec(samples)` describes a row from public samples, so that trees are exact.
     """
-    require("sklearn", "sklearn")
-    from fhejax.importers.sklearn.estimators import convert
+    with needing("sklearn"):
+        from fhejax.importers.sklearn.estimators import convert
 
     return convert(estimator, method)
 
@@ -41,15 +40,9 @@ def from_torch(module: Any, *example_arguments: Any) -> Imported:
 
     An argument may leave out a leading axis of size 1. `f.spec(samples)` describes them from public samples.
     """
-    require("torch", "torch", "onnx", "onnxscript")
-    from fhejax.importers.pytorch import convert
+    with needing("torch"):
+        import onnxscript  # noqa: F401 (the export needs it)
+
+        from fhejax.importers.pytorch import convert
 
     return convert(module, example_arguments)
-
-
-def require(extra: str, *modules: str) -> None:
-    """Refuse to go on without these modules, which this extra installs."""
-    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        raise UnsupportedError(
-            f'this needs {" and ".join(missing)}. In a clone of fhejax, run: pip install ".[{extra}]"'
-        )

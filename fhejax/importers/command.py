@@ -11,7 +11,8 @@ import jax
 import numpy as np
 import typer
 
-from fhejax import importers, runtime
+from fhejax import runtime
+from fhejax._extras import needing
 from fhejax._progress import track
 from fhejax.ckks.inputs import as_numbers
 from fhejax.compiler.labels import labels_of, show_labels
@@ -49,9 +50,9 @@ def compile_model(
     ] = None,
 ) -> None:
     """Compile an ONNX model with a guard, check it on held-out samples, and save it. It exits with 1 if that fails."""
-    importers.require("onnx", "onnx", "pandas")
-    from fhejax.importers.onnx.models import convert
-    from fhejax.importers.tables import read_samples
+    with needing("onnx"):
+        from fhejax.importers.onnx.models import convert
+        from fhejax.importers.tables import read_samples
 
     if decimal not in (".", ","):
         raise InputError(f"--decimal is . or , and not {decimal!r}.")

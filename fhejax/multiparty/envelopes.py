@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fhejax.errors import Error
+from fhejax._extras import needing
 from fhejax.multiparty.hashing import derive
 
 _X25519_BYTES = 32
@@ -47,11 +47,7 @@ def _suite() -> Any:
 
 
 def _library() -> tuple[Any, Any, Any]:
-    try:
+    with needing("multiparty"):
         from cryptography.hazmat.primitives import hpke
         from cryptography.hazmat.primitives.asymmetric import mlkem, x25519
-    except ImportError:
-        raise Error(
-            'parties seal their shares for each other with the package cryptography: pip install "fhejax[multiparty]".'
-        ) from None
     return hpke, mlkem, x25519

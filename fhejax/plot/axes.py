@@ -3,7 +3,8 @@
 import textwrap
 from typing import Any
 
-from fhejax.errors import InputError, UnsupportedError
+from fhejax._extras import needing
+from fhejax.errors import InputError
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 BLUE, SKY, GREEN, ORANGE, RED, PINK = "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#d55e00", "#cc79a7"
@@ -12,10 +13,8 @@ GREY = "#999999"
 
 def axes(ax: Any, title: str, height: float) -> Any:
     """The given axes, or new ones, with a title that may hold the user's text."""
-    try:
+    with needing("plot"):
         from matplotlib.axes import Axes
-    except ImportError as error:
-        raise UnsupportedError("plots need matplotlib. Install it with `pip install matplotlib`.") from error
     if ax is None:
         from matplotlib import pyplot
 

@@ -9,10 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
+from fhejax._extras import needing
 from fhejax.errors import InputError
 from fhejax.runtime import disk
 from fhejax.serving.admission import checked_token, is_loopback
-from fhejax.serving.entry import create_app, needing_extra
+from fhejax.serving.entry import create_app
 from fhejax.serving.limits import Limits
 
 _CONNECTIONS = 1024
@@ -67,7 +68,7 @@ def serve(
     ] = Limits.body_timeout,
 ) -> None:
     """Serve programs over HTTP, for fhe.connect. A program's file is loaded again when it changes."""
-    with needing_extra():
+    with needing("serve"):
         import uvicorn  # noqa: F401 (now, and not after the warm-up)
 
     known = read_tokens(tokens)
@@ -105,7 +106,7 @@ def serve(
 
 def listening(app: Any, listener: socket.socket, queue: int, **tls: Any) -> Any:
     """Uvicorn's server for an application. The socket takes connections from now on, and `run([listener])` answers."""
-    with needing_extra():
+    with needing("serve"):
         import uvicorn
 
     config = uvicorn.Config(

@@ -1,33 +1,16 @@
 """The two public functions, which import the libraries of the `serve` extra only when they are called."""
 
-import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fhejax.errors import Error, InputError
+from fhejax._extras import needing
+from fhejax.errors import InputError
 from fhejax.frontend.client import Client
 from fhejax.serving.limits import Limits
 from fhejax.serving.remote import Remote
 
 Path = str | os.PathLike[str]
-
-_LIBRARIES = {"fastapi", "httpx", "prometheus_client", "pydantic", "starlette", "uvicorn"}
-
-
-class MissingExtraError(Error, ImportError):
-    """A library of the `serve` extra is not installed."""
-
-
-@contextlib.contextmanager
-def needing_extra() -> Iterator[None]:
-    """For the imports of modules that use those libraries."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        if (name := (error.name or "").partition(".")[0]) not in _LIBRARIES:
-            raise
-        raise MissingExtraError(f'this needs {name}. Install it with: pip install "fhejax[serve]"') from None
 
 
 def connect(
@@ -50,7 +33,7 @@ def connect(
     trust. `timeout` is the seconds to wait for an answer, and `patience` those to go on retrying a server that is busy
     or down. An interface is refused if its keys pass `max_key_bytes`, or one item or result passes `max_bytes`.
     """
-    with needing_extra():
+    with needing("serve"):
         from fhejax.serving.connection import Connection
 
     connection = Connection(url, token, ca_file, timeout, patience, max_bytes)
@@ -76,7 +59,7 @@ def create_app(
     public. `directory` holds all of the state, so replicas that share it are interchangeable. With no `tokens`, only
     clients on the loopback are served.
     """
-    with needing_extra():
+    with needing("serve"):
         from fhejax.serving.admission import Admission
         from fhejax.serving.app import build_app
         from fhejax.serving.catalog import Catalog

@@ -113,7 +113,7 @@ def test_a_malformed_address_is_refused(url):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "httpx", None)
     monkeypatch.delitem(sys.modules, "fhejax.serving.connection", raising=False)
-    with pytest.raises(fhe.Error, match=r'pip install "fhejax\[serve\]"'):
+    with pytest.raises(fhe.Error, match=r'pip install "\.\[serve\]"'):
         connect("http://127.0.0.1")
 
 
