@@ -6,6 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fhejax._jax import JaxprEqn
+from fhejax.compiler.ir.evaluate import rebind
+
 
 def polyval(coefficients: Any, x: Any) -> Any:
     """`jnp.polyval` by Estrin's scheme: each round halves the degree, for one level."""
@@ -21,6 +24,11 @@ def ordered_broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any
     """`lax.broadcast_in_dim` may also transpose. Every pass takes a broadcast to keep the order of its axes."""
     x = lax.transpose(x, np.argsort(broadcast_dimensions).tolist())
     return lax.broadcast_in_dim(x, shape, sorted(broadcast_dimensions))
+
+
+def in_result_type(eqn: JaxprEqn, /, *operands: Any, **_: Any) -> Any:
+    """The equation with the casts of its operands spelled out."""
+    return rebind(eqn, *(x.astype(eqn.outvars[0].aval.dtype) for x in operands))
 
 
 def triangular_solve(a: Any, b: Any, **options: Any) -> Any:

@@ -92,10 +92,20 @@ def _rule(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
         return _RULES[name](rewriter, eqn, *operands)
     if name == "broadcast_in_dim" and (np.diff(eqn.params["broadcast_dimensions"]) < 0).any():
         return _expand(rewriter, eqn, expansions.ordered_broadcast, operands)
+    if _rounds_its_operands(eqn) and any(map(rewriter.is_encrypted, operands)):
+        return _expand(rewriter, eqn, functools.partial(expansions.in_result_type, eqn), operands)
     # Trip counts, indices and predicates have to be known here. The rest is for the folding pass.
     if all(not v.aval.shape or getattr(v.aval.dtype, "kind", "") in ("b", "i") for v in eqn.outvars):
         return fold_equation(rewriter, eqn, *operands)
     return NotImplemented
+
+
+def _rounds_its_operands(eqn: JaxprEqn) -> bool:
+    """Whether it is a product of floats that is asked for in integers or booleans."""
+    asked = eqn.params.get("preferred_element_type") or eqn.params.get("out_dtype")
+    if asked is None or jax.dtypes.issubdtype(asked, np.inexact):
+        return False
+    return any(jax.dtypes.issubdtype(atom.aval.dtype, np.floating) for atom in eqn.invars)
 
 
 def _enter(rewriter: Rewriter, closed: Any, *operands: Any, keep_line: bool = False) -> list[Any]:
