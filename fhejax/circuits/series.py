@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.polynomial.chebyshev import chebval
 
-_CACHED = 1 << 13  # so many values, and their baby steps, stay in the processor's cache throughout a series
-_LONG, _MANY = 32, 1 << 10  # coefficients and values from which baby steps pay in the clear
+_CACHED = 1 << 12  # so many values, and their baby steps, stay in the processor's cache throughout a series
+_LONG, _MANY = 12, 1 << 10  # coefficients and values from which baby steps pay in the clear
 
 
 def evaluate(t: Any, coefficients: Any) -> np.ndarray:
@@ -34,11 +34,18 @@ def _table(series: np.ndarray) -> np.ndarray:
 
 
 def _by_baby_steps(t: np.ndarray, table: np.ndarray) -> np.ndarray:
-    powers, twice = np.ones((table.shape[1] + 1, len(t)), t.dtype), 2 * t
-    powers[1] = t
+    powers, twice = np.empty((table.shape[1] + 1, len(t)), t.dtype), 2 * t
+    powers[0], powers[1] = 1, t
     for k in range(2, len(powers)):
-        np.subtract(twice * powers[k - 1], powers[k - 2], out=powers[k])
-    return chebval(powers[-1], np.einsum("ji,in->jn", table, powers[:-1]), tensor=False)
+        np.multiply(twice, powers[k - 1], out=powers[k])
+        powers[k] -= powers[k - 2]
+    # Real coefficients act on the real and the imaginary parts alike.
+    sums = (table @ powers[:-1].view(float)).view(t.dtype) if np.isrealobj(table) else table @ powers[:-1]
+    twice = 2 * powers[-1]
+    for j in range(len(sums) - 1, 1, -1):  # Clenshaw's recurrence, in place
+        sums[j - 2] -= sums[j]
+        sums[j - 1] += np.multiply(twice, sums[j], out=sums[j])
+    return sums[0] + powers[-1] * sums[1]
 
 
 def limit(coefficients: np.ndarray) -> np.ndarray:

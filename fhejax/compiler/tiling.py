@@ -142,10 +142,13 @@ class Tiling:
             x = xp.pad(x, [(0, 0)] * len(batch) + gaps)
         sizes, order = self._factors
         x = x.reshape(math.prod(batch), *sizes).transpose(0, *(k + 1 for k in order))
-        for position, label in enumerate(self.bits):
+        position = 0
+        for label, run in itertools.groupby(self.bits):
+            count = 1 << len(list(run))
             if label in (COPY, SPARE):
                 x = x.reshape(-1, 1, 1 << position)
-                x = xp.concatenate([x, x if label == COPY else xp.zeros_like(x)], axis=1)
+                x = xp.repeat(x, count, 1) if label == COPY else xp.pad(x, [(0, 0), (0, count - 1), (0, 0)])
+            position += width(count)
         return x.reshape(*batch, self.count, self.period)
 
     def unpack(self, x: np.ndarray) -> np.ndarray:

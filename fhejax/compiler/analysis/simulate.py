@@ -139,8 +139,12 @@ def simulate(compilation: Compilation, arguments: Sequence[np.ndarray]) -> list[
     calibrated = dict(zip(steps, schedule.workspace.get("calibrated", ()), strict=False))
     capacities = functools.cache(schedule.params.capacity) if schedule.params else None
 
+    sizes: dict[Var, float] = {}
+
     def watch(eqn: JaxprEqn, value: np.ndarray) -> None:
-        largest, limit = float(np.abs(value).max(initial=0)), calibrated.get(eqn.outvars[0], np.inf)
+        is_known = eqn.primitive in slots.SAME_ENTRIES and eqn.invars[0] in sizes
+        largest = sizes[eqn.outvars[0]] = sizes[eqn.invars[0]] if is_known else slots.largest(value)
+        limit = calibrated.get(eqn.outvars[0], np.inf)
         if not math.isfinite(largest):
             raise RangeError(
                 f"a value at {where(eqn.source_info)} is not finite, and only finite numbers can be encoded.\n"
@@ -182,7 +186,9 @@ def simulate(compilation: Compilation, arguments: Sequence[np.ndarray]) -> list[
 
 
 def _require_within(eqn: JaxprEqn, value: np.ndarray, limits: np.ndarray) -> None:
-    if limits[0].max() <= value.min() and value.max() <= limits[1].min():
+    if np.all(
+        np.less_equal(*slots.aligned(limits[0], value)) & np.less_equal(*slots.aligned(value, limits[1]))
+    ):
         return
     arrays = np.broadcast_arrays(value, *slots.tile(limits, value.shape[-1]))
     (value, low, high), kind = map(np.ravel, arrays), eqn.params["kind"]

@@ -11,7 +11,7 @@ Every equation has the parameters `level` and `scale` of its result, which are N
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from fhejax.compiler.ir.stencils import Stencil
 from fhejax.compiler.tiling import Tiling
 
 DIALECT: set[Primitive] = set()
+_LONG = 1 << 12  # slots from which a call of NumPy for each ciphertext costs little
 _BATCHED = 8  # items from which building a sparse matrix pays
 
 
@@ -45,6 +46,12 @@ def aligned(*operands: Any) -> list[np.ndarray]:
     arrays = list(map(np.asarray, operands))
     period = max([x.shape[-1] for x in arrays])
     return [x if x.shape[-1] in (1, period) else tile(x, period) for x in arrays]
+
+
+def largest(x: np.ndarray) -> float:
+    """The largest absolute value, or NaN if there is one. Real slots are only read."""
+    x = np.abs(x) if x.dtype.kind != "f" else x
+    return float(max(x.max(initial=0), -x.min(initial=0)))
 
 
 def stack_size(aval: Any) -> int:
@@ -241,10 +248,15 @@ def _transformed(x: ShapedArray, weights: ShapedArray, *, stencil: Stencil, **_:
 transform_p = _define("transform", _transform, _transformed)
 
 
+def _picked(stack: np.ndarray, picks: tuple[int, ...]) -> np.ndarray:
+    in_order = picks == tuple(range(picks[0], picks[0] + len(picks)))
+    return stack[..., picks[0] : picks[-1] + 1, :] if in_order else np.take(stack, picks, axis=-2)
+
+
 def _take(*stacks: np.ndarray, counts: tuple[int, ...], picks: tuple[int, ...]) -> np.ndarray:
     period = max(x.shape[-1] for x in stacks)
     parts = [as_stack(x, count, period) for x, count in zip(stacks, counts, strict=True)]
-    return as_value((np.concatenate(parts, axis=-2) if parts[1:] else parts[0])[..., picks, :])
+    return as_value(_picked(np.concatenate(parts, axis=-2) if parts[1:] else parts[0], picks))
 
 
 def _taken(*stacks: ShapedArray, counts: tuple[int, ...], picks: tuple[int, ...], **_: Any) -> ShapedArray:
@@ -260,8 +272,7 @@ take_p = _define("take", _take, _taken)
 
 
 def _total(x: np.ndarray, *, picks: tuple[int, ...], terms: int) -> np.ndarray:
-    x = as_stack(x, len(picks), x.shape[-1])
-    x = x if picks == tuple(range(len(picks))) else x[..., picks, :]
+    x = _picked(as_stack(x, len(picks), x.shape[-1]), picks)
     return as_value(x.reshape(*x.shape[:-2], -1, terms, x.shape[-1]).sum(axis=-2))
 
 
@@ -276,12 +287,38 @@ def _totalled(x: ShapedArray, *, picks: tuple[int, ...], terms: int, **_: Any) -
 total_p = _define("total", _total, _totalled)
 
 
-def _matmul(x: np.ndarray, y: np.ndarray, *, sizes: tuple[int, ...]) -> np.ndarray:
-    (items, rows, columns, terms), period = sizes, max(x.shape[-1], y.shape[-1])
-    x, y = as_stack(x, items * rows * terms, period), as_stack(y, items * columns * terms, period)
-    x, y = (z.reshape(*z.shape[:-2], items, -1, terms, period) for z in (x, y))
-    product = np.einsum("...ikp,...jkp->...ijp", x, y)
+def sum_of_matmuls(*pairs: tuple[np.ndarray, np.ndarray], sizes: tuple[int, ...]) -> np.ndarray:
+    """The sum of `matmul` over these pairs of operands."""
+    (items, rows, columns, terms), period = sizes, max(z.shape[-1] for pair in pairs for z in pair)
+    dtype = np.result_type(*(z for pair in pairs for z in pair))
+
+    def split(z: np.ndarray, count: int) -> np.ndarray:
+        reads = rows * columns // count  # of each ciphertext, and NumPy would convert it each time
+        z = as_stack(z.astype(dtype, copy=False) if reads > 2 else z, items * count * terms, period)
+        return z.reshape(*z.shape[:-2], items, count, terms, period)
+
+    stacks = [(split(x, rows)[..., None, :, :], split(y, columns)[..., None, :, :, :]) for x, y in pairs]
+    if period < _LONG:
+        product = functools.reduce(np.add, (np.einsum("...kp,...kp->...p", x, y) for x, y in stacks))
+    else:
+        product = _by_ciphertext(np.broadcast_arrays(*(z for pair in stacks for z in pair)), dtype)
     return as_value(product.reshape(*product.shape[:-4], -1, period))
+
+
+def _by_ciphertext(stacks: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    """Those sums, each made while it is in the processor's cache."""
+    *outer, _, period = stacks[0].shape
+    product, term = np.empty((*outer, period), dtype), np.empty(period, dtype)
+    for index in np.ndindex(*outer):
+        first, *others = (
+            pair
+            for x, y in zip(stacks[::2], stacks[1::2], strict=True)
+            for pair in zip(x[index], y[index], strict=True)
+        )
+        total = np.multiply(first[0], first[1], out=product[index])
+        for a, b in others:
+            total += np.multiply(a, b, out=term)
+    return product
 
 
 def _multiplied(x: ShapedArray, y: ShapedArray, *, sizes: tuple[int, ...], **_: Any) -> ShapedArray:
@@ -292,7 +329,7 @@ def _multiplied(x: ShapedArray, y: ShapedArray, *, sizes: tuple[int, ...], **_: 
 
 
 # matmul[sizes](x, y): for stacks [items, rows, terms] and [items, columns, terms], the sums of products over the terms.
-matmul_p = _define("matmul", _matmul, _multiplied)
+matmul_p = _define("matmul", lambda x, y, *, sizes: sum_of_matmuls((x, y), sizes=sizes), _multiplied)
 
 
 # series[coefficients](t): a Chebyshev series of t in [-1, 1], relinearized and rescaled.
@@ -321,6 +358,7 @@ OF_CIPHERTEXTS = (multiply_p, matmul_p)  # the products that give three componen
 PRODUCTS = (*OF_CIPHERTEXTS, multiply_plain_p, weighted_sum_p, linear_p, transform_p)  # each takes a level
 WITH_CLEAR_OPERAND = (add_plain_p, multiply_plain_p, linear_p, transform_p, within_p)
 SAME_VALUE = (relinearize_p, rescale_p, adjust_p, bootstrap_p)
+SAME_ENTRIES = (*SAME_VALUE, within_p, rotate_p)  # at most in another order, or repeated
 # Those that only add or scale by integers, and so take three components and a pending rescale as they are.
 ADDITIVE = (add_p, subtract_p, add_plain_p, times_p, total_p, within_p)
 

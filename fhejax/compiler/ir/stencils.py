@@ -40,11 +40,14 @@ def convolve(x: np.ndarray, weights: np.ndarray, windows: Sequence[Window], shap
 
     Any axis of the weights may have size 1. Along an axis that x lacks, the result then has size 1 too.
     """
-    if np.iscomplexobj(x) and np.isrealobj(weights):  # or NumPy would make a complex copy of the weights
+    # Or NumPy would make a complex copy of the weights.
+    if np.iscomplexobj(x) and np.isrealobj(weights) and weights.size > 1:
         batch = max(x.ndim - len(windows), weights.ndim - len(shape) - len(windows))
         x = x.reshape((1,) * (batch + len(windows) - x.ndim) + x.shape)
-        real, imaginary = convolve(np.stack([x.real, x.imag]), weights, windows, shape)
-        return real + 1j * imaginary
+        parts = convolve(np.stack([x.real, x.imag]), weights, windows, shape)
+        y = np.empty(parts.shape[1:], complex)
+        y.real, y.imag = parts
+        return y
     # Batch axes are negative, and taps follow the result's axes.
     labels = list(range(len(windows) - x.ndim, 0))
     for k, window in enumerate(windows):
@@ -177,7 +180,11 @@ class Stencil:
 
     def apply(self, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """In the clear, from `[*batch, count, period]` to the same. The weights may have batch axes too."""
-        y = convolve(self.source.unpack(x), weights, self.windows, self.target.shape)
+        return self.of_entries(self.source.unpack(x), weights)
+
+    def of_entries(self, entries: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The same from the unpacked operand."""
+        y = convolve(entries, weights, self.windows, self.target.shape)
         batch = y.shape[: y.ndim - len(self.target.shape)]
         return self.target.pack(np.broadcast_to(y, batch + self.target.shape))
 

@@ -4,9 +4,11 @@
 entry's noise from random draws, and a bound is TAIL times that.
 """
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +30,7 @@ _LARGE = 1 << 16
 # By the slots of the largest value: how many draws travel, and with samples how many scenes and draws in each.
 _EFFORT = ((1 << 8, 32, 32, 8), (1 << 12, 12, 16, 2), (_LARGE, 5, 4, 2), (math.inf, 3, 3, 1))
 _HUGE = 1 << 20  # slots in a value from which the scenes take turns
+_CORES = 4  # for each of those scenes that runs beside the others
 _SEEN = 12  # the least draws, among the entries whose noise is near the largest, that show the worst
 
 Read = Callable[[JaxprEqn, list[np.ndarray]], Spread]
@@ -171,22 +174,30 @@ def _walks(
 
 
 def _results(walks: list[Callable[[], Walk]], by_key: bool) -> Results | None:
-    found, differ = Results({}, {}), False
+    def measure(k: int) -> tuple[list[dict[Var, Result]], bool]:
+        walk = walks[k]()
+        both = [_measured(walk, k, walk.entries, len(walks))] * 2
+        if by_key and walk.differs_by_key:
+            walk.by_key = True
+            both[1] = _measured(walk, k, walk.entries, len(walks))
+        return [
+            {var: Result(x.noise + 8 * FLOAT * walk.size(var), x.brought) for var, x in results.items()}
+            for results in both
+        ], walk.by_key
+
+    # Each walk holds its sample's values, so a small machine takes one at a time.
+    workers = min(len(walks), (os.cpu_count() or 1) // _CORES)
     try:
-        for k, make in enumerate(walks):
-            walk = make()
-            both = [_measured(walk, k, walk.entries, len(walks))] * 2
-            if by_key and walk.differs_by_key:
-                walk.by_key = differ = True
-                both[1] = _measured(walk, k, walk.entries, len(walks))
-            for worst, results in zip(found, both, strict=True):
-                for var, x in results.items():
-                    decoded = Result(x.noise + 8 * FLOAT * walk.size(var), x.brought)
-                    worst[var] = Result(*map(np.maximum, worst.get(var, decoded), decoded))
-            del walk  # its samples' values may be large
+        with concurrent.futures.ThreadPoolExecutor(max(workers, 1)) as pool:
+            measured = list((pool.map if workers > 1 else map)(measure, range(len(walks))))
     except Unbounded:
         return None
-    return found if differ else Results(found.whole, found.whole)
+    found = Results({}, {})
+    for both, _ in measured:
+        for worst, results in zip(found, both, strict=True):
+            for var, x in results.items():
+                worst[var] = Result(*map(np.maximum, worst.get(var, x), x))
+    return found if any(differ for _, differ in measured) else Results(found.whole, found.whole)
 
 
 def _measured(walk: Walk, seed: int, read: Read, walks: int = 1) -> dict[Var, Result]:

@@ -99,11 +99,13 @@ class SampledWalk(Walk):
             x, y = map(self.values, eqn.invars)
             if primitive is slots.multiply_p and x is y:
                 return compute(eqn, 2 * x, errors[0])
+            if primitive is slots.matmul_p:
+                return slots.sum_of_matmuls((x, errors[1]), (errors[0], y), sizes=eqn.params["sizes"])
             return plus(compute(eqn, x, errors[1]), compute(eqn, errors[0], y))
         if primitive is slots.series_p:
             slope, noise = self.sources.series(eqn, self.values(eqn.invars[0]))
             terms: list[Term] = [(noise, self.sources.shape(eqn.outvars[0]))]
-            return self.noisy(np.multiply(*slots.aligned(errors[0], slope)), terms)
+            return self.noisy(np.multiply(*slots.aligned(errors[0], slope)), terms, True)
         if primitive not in WEIGHTED:
             return compute(eqn, *errors)
         var = eqn.invars[1]

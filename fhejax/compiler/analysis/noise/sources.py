@@ -1,5 +1,6 @@
 """The noise that each slots equation adds. The bounds and the noisy simulation all take it from here."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -14,7 +15,7 @@ from fhejax.ckks.parameters import Parameters
 from fhejax.compiler.analysis.noise.rounding import Plaintexts, equal_diagonals, equal_taps
 from fhejax.compiler.analysis.noise.series import profile
 from fhejax.compiler.compilation import Compilation
-from fhejax.compiler.ir import slots
+from fhejax.compiler.ir import loops, slots
 from fhejax.compiler.ir.state import has_bootstraps, states
 from fhejax.ring.sampling import SIGMA
 
@@ -25,8 +26,6 @@ FLOAT = 2.0**-51  # the relative error of encoding and decoding in float64
 CERTAIN = 1 / 4  # the deviation that stands for a certain error of 1, since a bound is many deviations
 _WHOLE = 0.3  # the root mean square of rounding to a whole number
 _SLIGHT = 2  # times a rescale's noise: a smaller error of rounding is not followed slot by slot
-# So many numbers are a random stretch of one pool, since drawing would take most of the time.
-_POOLED, _POOL = 1 << 12, 1 << 19
 
 # Each slot of their result depends on the same slot of their operands alone.
 SLOTWISE = (
@@ -94,6 +93,15 @@ class Sources:
         for eqn in (eqn for eqn in reversed(self.eqns) if eqn.primitive in _ANY_PERIOD):
             for var in slots.ciphertexts(eqn.primitive, eqn.invars):
                 self._periods[var] = max(self._periods[var], self._periods[eqn.outvars[0]])
+
+    @functools.cached_property
+    def sole_readers(self) -> dict[Var, JaxprEqn]:
+        """The reader of each value that is read once. There are none with a loop, which reads in every turn."""
+        if any(eqn.primitive in loops.MARKERS for eqn in self.eqns):
+            return {}
+        reads = [(var, eqn) for eqn in self.eqns for var in slots.ciphertexts(eqn.primitive, eqn.invars)]
+        counts = collections.Counter(var for var, _ in reads)
+        return {var: eqn for var, eqn in reads if counts[var] == 1}
 
     def shape(self, var: Var) -> Shape:
         """That of a value's noise. The repeats of a period each have their own, which a longer operand tells apart."""
@@ -235,9 +243,10 @@ class Sources:
         bound, x = max(eqn.params["bound"], LEAST_BOUND), np.asarray(x)
         if bias := bootstrap_bias(self.params) * bound:
             degree, share = 3 if self.params.schedule == "fast" else 5, np.clip(x.real / bound, -1, 1)
-            return bias * (
-                np.minimum(degree * np.abs(share), 1) if at_most else np.sin(degree * np.arcsin(share))
-            ), 0.0
+            if at_most:
+                return bias * np.minimum(degree * np.abs(share), 1), 0.0
+            square = share * share  # for sin(degree * arcsin(share))
+            return bias * share * (3 - 4 * square if degree == 3 else 5 - square * (20 - 16 * square)), 0.0
         bend = bootstrap_curvature(self.params) / bound**2
         return bend * x.mean(-1, keepdims=True) ** 3, bend * x.std(-1, keepdims=True) ** 3 * 2 / x.shape[-1]
 
@@ -294,33 +303,3 @@ def paired(x: np.ndarray, run: int) -> np.ndarray:
     a, b = runs[..., : run - 1 : 2, :], runs[..., 1::2, :]
     a[...], b[...] = a.real + b.imag, b.real + a.imag
     return runs.reshape(x.shape)
-
-
-class Gaussians:
-    """Complex noise whose root mean square is 1. It hides nothing, so it needs no secure source."""
-
-    def __init__(self, seed: Any) -> None:
-        self.random = np.random.default_rng(seed)
-
-    @functools.cached_property
-    def _seed_of_names(self) -> int:
-        return int(self.random.integers(1 << 62))
-
-    def __call__(self, shape: Shape, name: int | None = None) -> np.ndarray:
-        """New noise, or for a `name` always the same."""
-        if name is not None:
-            return Gaussians([self._seed_of_names, name])(shape)
-        if (count := math.prod(shape)) < _POOLED:
-            return self.random.standard_normal(2 * count).view(complex).reshape(shape) * math.sqrt(0.5)
-        noise = np.empty(count, complex)
-        for part in np.split(
-            noise, range(_POOL // 2, count, _POOL // 2)
-        ):  # each turned, or they would add up
-            start, turn = self.random.integers(_POOL // 2), np.exp(2j * np.pi * self.random.random())
-            np.multiply(_pool()[start : start + len(part)], turn, out=part)
-        return noise.reshape(shape)
-
-
-@functools.cache
-def _pool() -> np.ndarray:
-    return np.random.default_rng(0).standard_normal(2 * _POOL).view(complex) * math.sqrt(0.5)

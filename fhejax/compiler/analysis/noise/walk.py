@@ -14,8 +14,9 @@ import numpy as np
 
 from fhejax._jax import JaxprEqn, Var
 from fhejax.compiler.analysis.bounds import bounds
+from fhejax.compiler.analysis.noise.drawing import Gaussians
 from fhejax.compiler.analysis.noise.fits import Fits
-from fhejax.compiler.analysis.noise.sources import CERTAIN, TAIL, Gaussians, Sources, Term, paired, pairs
+from fhejax.compiler.analysis.noise.sources import CERTAIN, TAIL, Sources, Term, paired, pairs
 from fhejax.compiler.analysis.simulate import packed_input
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir import loops, slots
@@ -26,7 +27,6 @@ from fhejax.compiler.ir.evaluate import evaluate
 Brought = Callable[[Any, str], np.ndarray]
 _NOTABLE = 16  # times the noise of a rescale or a bootstrap
 _LINEAR = 1 / 8  # of a step's clearance: the slope beside its rise covers noise up to that
-_NEGLIGIBLE = 2.0**-20  # of one over the scale, as at a scale that is squared
 
 
 def brought_noise(spec: Any, _: str) -> np.ndarray:
@@ -77,7 +77,7 @@ class Walk(abc.ABC):
 
     def run(self, seed: int, watch: Callable[[JaxprEqn, list[np.ndarray]], None]) -> None:
         """`watch` sees the errors of each result's ciphertexts."""
-        self.gaussians, self._watch = Gaussians(seed), watch
+        self.gaussians, self._watch = Gaussians(self.sources, seed), watch
         self._entering: dict[
             tuple[int, int], np.ndarray
         ] = {}  # the worst that reaches each carry in one turn
@@ -109,12 +109,14 @@ class Walk(abc.ABC):
             shape = (
                 self.sources.shape(eqn.invars[0]) if eqn.primitive is slots.linear_p else errors[0].shape[2:]
             )
-            errors[0] = self.noisy(errors[0], [(size, shape)])
+            errors[0] = self.noisy(errors[0], [(size, shape)], eqn.invars[0] in self.gaussians.owned)
         if eqn.primitive in (slots.add_plain_p, slots.within_p):
             error = slots.tile(errors[0], var.aval.shape[-1])
         else:
             error = paired(self.through(eqn, errors), pairs(eqn))
-        return self.noisy(error, self.added(eqn))
+        is_own = not self.is_worst and self.gaussians.is_own(eqn, errors, error)  # that walk keeps its paths
+        self.gaussians.hand_over(var, is_own)
+        return self.noisy(error, self.added(eqn), is_own)
 
     @property
     def differs_by_key(self) -> bool:
@@ -207,25 +209,10 @@ class Walk(abc.ABC):
             self._rounded = max(self._rounded, np.abs(terms[0][0]).max())
         return self.sources.after(eqn) + terms
 
-    def noisy(self, error: np.ndarray, terms: Iterable[Term]) -> np.ndarray:
-        """`error` with a new draw of each term."""
-        least, owned = _NEGLIGIBLE / self.sources.sizes.scale, False
-        for factor, shape, *name in terms:
-            if np.ndim(factor):
-                noise = np.multiply(
-                    *slots.aligned(self.gaussians((self.scenes, self.draws, *shape), *name), factor)
-                )
-            elif factor < least:
-                continue
-            else:
-                noise = self.gaussians((self.scenes, self.draws, *shape), *name)
-                noise *= factor
-            error, noise = slots.aligned(error, noise)
-            whole = (self.scenes, error.shape[1], *np.broadcast_shapes(error.shape[2:], noise.shape[2:]))
-            if not owned or error.shape != whole:
-                error, owned = np.array(np.broadcast_to(error, whole), complex, order="C"), True
-            error[:, : self.draws] += noise
-        return error
+    def noisy(self, error: np.ndarray, terms: Iterable[Term], is_own: bool = False) -> np.ndarray:
+        """`error` with a new draw of each term. If it `is_own`, it may change."""
+        draws: Any = ((factor, (self.scenes, self.draws, *shape), *name) for factor, shape, *name in terms)
+        return self.gaussians.added(error, draws, is_own, np.s_[:, : self.draws])
 
     def spread(self, errors: np.ndarray, real: bool = False) -> Spread:
         """Of these errors. If `real`, only the real part of those that were brought counts."""
