@@ -71,7 +71,9 @@ class Bounds:
         if eqn.primitive in slots.DIALECT:
             if eqn.primitive in slots.WITH_CLEAR_OPERAND:
                 balls[1] = self._operand(eqn.invars[1], balls[1])
-            ball = self._narrowed(eqn.outvars[0], self._slots(eqn, balls))
+            ball = self._slots(eqn, balls)
+            is_same = eqn.primitive in slots.SAME_VALUE and ball is not None
+            ball = self._narrowed(eqn.outvars[0], ball, self.magnitude(eqn.invars[0]) if is_same else None)
             if ball is not None:
                 self.balls[eqn.outvars[0]] = self._stored(eqn, operands, ball)
             return None if eqn.primitive is slots.export_p else ball
@@ -136,12 +138,12 @@ class Bounds:
             return Ball(*(np.concatenate(parts, axis=None) for parts in zip(*operands, strict=True)))
         return through_slots(eqn, *operands)
 
-    def _narrowed(self, var: Var, ball: Ball | None) -> Ball | None:
+    def _narrowed(self, var: Var, ball: Ball | None, magnitude: float | None) -> Ball | None:
         limit = None if var in self._shifted else self._sampled.get(var)
-        if limit is None or (ball is not None and ball.magnitude <= limit):
+        if limit is None or (ball is not None and (magnitude := magnitude or ball.magnitude) <= limit):
             return ball
         self.calibrated[var] = limit
-        if ball is None or not ball.is_real or math.isinf(ball.magnitude):
+        if ball is None or not ball.is_real or magnitude == math.inf:
             shape = var.aval.shape if ball is None else ball.centre.shape
             return Ball(np.zeros(shape, var.aval.dtype), np.full(shape, limit))
         return Ball.between(*(np.clip(end, -limit, limit) for end in ball.ends))
@@ -221,6 +223,12 @@ def bounds(compilation: Compilation) -> Bounds:
     if found is None or not _still_holds(found, compilation):
         found = _known[compilation.jaxpr] = Bounds(compilation)
     return found
+
+
+def largest_result(compilation: Compilation) -> float | None:
+    """The largest absolute value of any result that is bounded and not zero."""
+    results = (eqn.outvars[0] for eqn in compilation.jaxpr.eqns if eqn.primitive is slots.output_p)
+    return max(filter(None, map(bounds(compilation).magnitude, results)), default=None)
 
 
 def forget(compilation: Compilation) -> None:

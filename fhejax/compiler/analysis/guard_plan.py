@@ -114,9 +114,9 @@ def _place(check: Check) -> str:
 def plan(schedule: Compilation) -> list[Total]:
     """For a program whose levels are assigned."""
     checks, totals = find_checks(schedule), list[Total]()
+    forget(schedule)
     if not checks:
         return []
-    forget(schedule)
     planner = _Planner(schedule, checks)
     for probe in map(planner.probe, checks):
         for index in range(slots.stack_size(probe.var.aval)):

@@ -28,6 +28,18 @@ _SCHEDULING = ("level", "scale", "plan", "chained")
 _BATCH, _SLOTS, _THREADS = 8, 1 << 19, 4  # a batch has at most so many samples, and slots in a value
 
 
+class Extremes:
+    """The least and the largest entries, `[groups, *shape]`, of the arrays that each group has been given."""
+
+    def __init__(self, groups: int, shape: tuple[int, ...], dtype: Any = float) -> None:
+        self.lows, self.highs = (np.full((groups, *shape), end, dtype) for end in (np.inf, -np.inf))
+
+    def add(self, number: int, x: Any) -> None:
+        """Widen a group by x. The numbers go round the groups."""
+        for ends, pick in ((self.lows, np.minimum), (self.highs, np.maximum)):
+            pick(own := ends[number % len(ends), ...], x, out=own)
+
+
 class _Memory:
     def __init__(self) -> None:
         self.largest: dict[int, np.ndarray] = {}
@@ -84,7 +96,7 @@ def largest_sampled(compilation: Compilation, wanted: Collection[Var]) -> dict[V
         return {}
     memory = _memory.get() or _Memory()
     numbers = memory.numbered(compilation)
-    if missing := [var for var in wanted if numbers[var] not in memory.largest]:
+    if missing := list({numbers[var]: var for var in wanted if numbers[var] not in memory.largest}.values()):
         work = _batches(compilation)
         with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _THREADS)) as pool:
             # Only batches and stacks are large enough for NumPy to leave the interpreter free.
@@ -133,8 +145,10 @@ def _largest(
 
     def observe(var: Var, value: np.ndarray) -> None:
         if var in sizes:
-            rows = np.abs(value).reshape(count if np.ndim(value) > var.aval.ndim else 1, -1)
-            np.fmax(sizes[var], np.fmax.reduce(rows, 1, initial=0), out=sizes[var])
+            rows = np.reshape(value, (count if np.ndim(value) > var.aval.ndim else 1, -1))
+            rows = rows if rows.dtype.kind == "f" else np.abs(rows).astype(float)
+            largest = np.fmax(np.fmax.reduce(rows, 1, initial=0), -np.fmin.reduce(rows, 1, initial=0))
+            np.fmax(sizes[var], largest, out=sizes[var])
 
     def watch(eqn: JaxprEqn, value: np.ndarray) -> None:
         observe(eqn.outvars[0], value)

@@ -67,7 +67,7 @@ def _extent(ball: Ball | None) -> tuple[float, float]:
     """The bits of the smallest slot and of the largest."""
     if ball is None or not 0 < ball.magnitude < math.inf:
         return 0, 0
-    sizes = _sizes(ball)
+    sizes = _sizes(ball.distinct)
     return _bits(np.nanmin(sizes)), _bits(np.nanmax(sizes))
 
 

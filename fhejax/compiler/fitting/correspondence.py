@@ -11,7 +11,7 @@ from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.fitting.views import Value
 from fhejax.compiler.ir import loops
 from fhejax.compiler.ir.concrete import compute, in_double, widened
-from fhejax.compiler.ir.evaluate import as_list, evaluate, read
+from fhejax.compiler.ir.evaluate import Visit, as_list, evaluate, read
 from fhejax.compiler.ir.primitives import argument_p, material_p
 from fhejax.compiler.raising.softmax import Softmax
 
@@ -82,6 +82,28 @@ def share(errors: Any, values: Any) -> float:
     return float(found) if np.isfinite(found) else np.inf
 
 
+def watching(
+    materials: Mapping[str, Any],
+    arguments: Sequence[Any],
+    value: Visit,
+    watch: Callable[[Var, Any], Any],
+    typed: Callable[[np.dtype], np.dtype] = np.dtype,
+) -> Visit:
+    """A visit that supplies an array program's sources, and replaces each `value` by what `watch` gives for it."""
+
+    def visit(eqn: JaxprEqn, *operands: Any) -> Any:
+        if eqn.primitive is material_p:
+            result = materials[eqn.params["name"]]
+        elif eqn.primitive is argument_p:
+            result = np.asarray(arguments[eqn.params["index"]], typed(eqn.params["dtype"]))
+        else:
+            result = value(eqn, *operands)
+        results = [watch(var, x) for var, x in zip(eqn.outvars, as_list(eqn, result), strict=True)]
+        return results if eqn.primitive.multiple_results else results[0]
+
+    return visit
+
+
 def run_in_double(
     jaxpr: Jaxpr, materials: Mapping[str, Any], arguments: Sequence[Any], watch: Callable[[Var, Any], Any]
 ) -> list[Any]:
@@ -91,10 +113,6 @@ def run_in_double(
         return np.asarray(x, widened(x.dtype)) if isinstance(x.dtype, np.dtype) else x
 
     def value(eqn: JaxprEqn, *operands: Any) -> Any:
-        if eqn.primitive is material_p:
-            return materials[eqn.params["name"]]
-        if eqn.primitive is argument_p:
-            return np.asarray(arguments[eqn.params["index"]], widened(eqn.params["dtype"]))
         if eqn.primitive in loops.MARKERS:
             return operands[0]
         if eqn.primitive.name == "jit":
@@ -105,12 +123,8 @@ def run_in_double(
             return compute(eqn, *(x.astype(atom.aval.dtype) for x, atom in given))
         return compute(in_double(eqn), *map(wide, operands))
 
-    def visit(eqn: JaxprEqn, *operands: Any) -> Any:
-        results = [
-            watch(var, x) for var, x in zip(eqn.outvars, as_list(eqn, value(eqn, *operands)), strict=True)
-        ]
-        return results if eqn.primitive.multiple_results else results[0]
-
     values: dict[Var, Any] = {}
-    loops.run_repeating(jaxpr.eqns, visit, values, jaxpr.outvars)
+    loops.run_repeating(
+        jaxpr.eqns, watching(materials, arguments, value, watch, widened), values, jaxpr.outvars
+    )
     return [read(values, atom) for atom in jaxpr.outvars]

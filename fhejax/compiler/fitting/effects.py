@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fhejax._jax import JaxprEqn, Var
+from fhejax._jax import Var
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.fitting.aims import POLE_RANGE
-from fhejax.compiler.ir.evaluate import as_list, evaluate, rebind
-from fhejax.compiler.ir.primitives import argument_p, material_p
+from fhejax.compiler.fitting.correspondence import watching
+from fhejax.compiler.ir.evaluate import evaluate, rebind
 
 _FEWEST, _SMALLEST = 6, 1 << 14  # fits, and their entries in all, that repay the pass
 _SAMPLES = 2
@@ -43,18 +43,14 @@ def _effects(compilation: Compilation, results: list[Var], sample: Sequence[np.n
     def disturbed(errors: list[Any]) -> Any:
         added = dict(zip(results, errors, strict=True))
 
-        def visit(eqn: JaxprEqn, *operands: Any) -> Any:
-            if eqn.primitive is material_p:
-                return compilation.materials[eqn.params["name"]]
-            if eqn.primitive is argument_p:
-                return np.asarray(sample[eqn.params["index"]]).astype(eqn.params["dtype"])
-            y = rebind(eqn, *operands)
-            if eqn.outvars and (error := added.get(eqn.outvars[0])) is not None:
-                sizes = jnp.abs(y := as_list(eqn, y)[0])
-                near_pole = POLE_RANGE * sizes.min() if y.min() > 0 else np.inf
-                return y + error * jax.lax.stop_gradient(jnp.minimum(sizes.max(), near_pole))
-            return y
+        def watch(var: Var, y: Any) -> Any:
+            if var not in added:
+                return y
+            sizes = jnp.abs(y)
+            near_pole = POLE_RANGE * sizes.min() if y.min() > 0 else np.inf
+            return y + added[var] * jax.lax.stop_gradient(jnp.minimum(sizes.max(), near_pole))
 
+        visit = watching(compilation.materials, sample, rebind, watch)
         random = np.random.default_rng(0)
         outputs = (y for y in evaluate(compilation.jaxpr, visit) if jnp.issubdtype(y.dtype, jnp.floating))
         return sum((jnp.sum(y * random.choice([-1, 1], y.shape).astype(y.dtype)) for y in outputs), 0.0)

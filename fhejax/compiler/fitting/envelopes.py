@@ -11,16 +11,18 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fhejax._jax import JaxprEqn, Var
+from fhejax._jax import Var
 from fhejax._progress import track
-from fhejax.compiler.analysis.sampling import covering
+from fhejax.compiler.analysis.sampling import Extremes, covering
 from fhejax.compiler.analysis.simulate import has_clear_meaning
 from fhejax.compiler.compilation import Compilation
+from fhejax.compiler.fitting.correspondence import watching
 from fhejax.compiler.fitting.sites import find_sites
 from fhejax.compiler.fitting.tracked import Envelope
+from fhejax.compiler.ir import slots
 from fhejax.compiler.ir.concrete import compute, on_host
-from fhejax.compiler.ir.evaluate import as_list, evaluate, variables
-from fhejax.compiler.ir.primitives import argument_p, material_p
+from fhejax.compiler.ir.evaluate import evaluate, variables
+from fhejax.compiler.ir.primitives import material_p
 from fhejax.compiler.raising.operations import Raised
 
 MOST_ENTRIES = 1 << 27  # that the samples may take through all the analyses, over all of a program's arrays
@@ -68,36 +70,31 @@ class _Survey:
             for var in variables([*eqn.invars, *eqn.outvars])
             if var in encrypted
         } | (raised.program.results & set(encrypted))
-        weights = {var for eqn in eqns if eqn.primitive.name in _PRODUCTS for var in variables(eqn.invars)}
-        known = {var: raised.program.constant(var) for var in weights}
-        # As JAX's arrays, or each run would copy them.
-        self.weights = {var: jnp.asarray(x) for var, x in known.items() if x is not None}
-        self.values: dict[Var, np.ndarray] = {}  # `[2, groups, *shape]`, the low ends first
-        self.maxima: dict[Var, np.ndarray] = {}
+        factors = {var for eqn in eqns if eqn.primitive.name in _PRODUCTS for var in variables(eqn.invars)}
+        sources = (eqn for eqn in raised.program.eqns if eqn.primitive is material_p)
+        weights = {eqn.params["name"] for eqn in sources if eqn.outvars[0] in factors}
+        # The weights as JAX's arrays, or each run would copy them.
+        self.materials = {
+            name: jnp.asarray(x) if name in weights else x for name, x in compilation.materials.items()
+        }
+        self.values, self.maxima = dict[Var, Extremes](), dict[Var, Extremes]()
 
     def run(self, sample: Sequence[np.ndarray]) -> list[float]:
         """Widen the envelopes, and give the sample's largest values and the reciprocals of its small ones."""
         peaks: list[float] = []
 
-        def visit(eqn: JaxprEqn, *operands: Any) -> Any:
-            if eqn.primitive is material_p:
-                return self.weights.get(eqn.outvars[0], self.compilation.materials[eqn.params["name"]])
-            if eqn.primitive is argument_p:
-                result = np.asarray(sample[eqn.params["index"]]).astype(eqn.params["dtype"])
-            else:
-                result = compute(eqn, *operands)
-            for var, x in zip(eqn.outvars, as_list(eqn, result), strict=True):
-                if var in self.fitted or var in self.products:
-                    peaks.append(float(np.abs(x).max(initial=0)))
-                if var in self.fitted and x.dtype.kind != "c" and x.size:
-                    peaks.append(1 / least if (least := float(x.min())) > 0 else 0.0)
-                    peaks.append(1 / usual if (usual := float(np.abs(x).mean())) > 0 else 0.0)  # near a kink
-                    self._widen(self.values, var, x)
-                if op := self.softmaxes.get(var):
-                    self._widen(self.maxima, op.start.outvars[0], x.max(op.axes, keepdims=True))
-            return result
+        def watch(var: Var, x: Any) -> Any:
+            if var in self.fitted or var in self.products:
+                peaks.append(slots.largest(x))
+            if var in self.fitted and x.dtype.kind != "c" and x.size:
+                peaks.append(1 / least if (least := float(x.min())) > 0 else 0.0)
+                peaks.append(1 / usual if (usual := float(np.abs(x).mean())) > 0 else 0.0)  # near a kink
+                self._widen(self.values, var, x)
+            if op := self.softmaxes.get(var):
+                self._widen(self.maxima, op.start.outvars[0], x.max(op.axes, keepdims=True))
+            return x
 
-        evaluate(self.compilation.jaxpr, visit)
+        evaluate(self.compilation.jaxpr, watching(self.materials, sample, compute, watch))
         self.count += 1
         return peaks
 
@@ -106,19 +103,15 @@ class _Survey:
         return Envelopes(
             *(
                 {
-                    var: Envelope(ends[0], ends[1], self.count)
+                    var: Envelope(ends.lows, ends.highs, self.count)
                     for var, ends in found.items()
-                    if np.isfinite(ends).all()
+                    if np.isfinite(ends.lows).all() and np.isfinite(ends.highs).all()
                 }
                 for found in (self.values, self.maxima)
             )
         )
 
-    def _widen(self, found: dict[Var, np.ndarray], var: Var, x: np.ndarray) -> None:
-        if not self.count:
-            found[var] = np.empty((2, _GROUPS, *x.shape), np.result_type(x, np.float32))
-        low, high = (end[self.count % _GROUPS, ...] for end in found[var])
-        if self.count < _GROUPS:
-            low[...] = high[...] = x
-        np.minimum(low, x, out=low)
-        np.maximum(high, x, out=high)
+    def _widen(self, found: dict[Var, Extremes], var: Var, x: np.ndarray) -> None:
+        if var not in found:
+            found[var] = Extremes(_GROUPS, x.shape, np.result_type(x, np.float32))
+        found[var].add(self.count, x)

@@ -13,6 +13,7 @@ from fhejax._jax import JaxprEqn, eagerly, is_random_key, open_jaxpr
 from fhejax.compiler.analysis.bounds import declared
 from fhejax.compiler.analysis.channels import caution, sampled_sizes
 from fhejax.compiler.analysis.clear_loops import through_scan
+from fhejax.compiler.analysis.sampling import Extremes
 from fhejax.compiler.analysis.simulate import is_clear
 from fhejax.compiler.fitting import grids, visibility
 from fhejax.compiler.fitting.tracked import (
@@ -130,10 +131,12 @@ class RangeTracker:
         owners = np.array(self.rewriter.compilation.workspace.get("moment_samples", ()))
         if v.runs is None or not owners.size or not np.isfinite(v.runs).all():
             return None
-        runs = [v.runs[:, owners == k].astype(float) for k in np.unique(owners)]
-        return Envelope(
-            np.array([x.min((0, 1)) for x in runs]), np.array([x.max((0, 1)) for x in runs]), len(runs)
-        )
+        samples, groups = np.unique(owners, return_inverse=True)
+        ends = Extremes(len(samples), v.runs.shape[2:])
+        for way in distinct(v.runs):
+            for group, x in zip(groups, way, strict=True):
+                ends.add(group, x)
+        return Envelope(ends.lows, ends.highs, len(samples))
 
     def error(self, v: Tracked, promised: bool = False) -> Any:
         """How far each entry is from the exact value: by its channel's samples if there are any, and else at worst.

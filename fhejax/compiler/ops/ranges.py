@@ -27,8 +27,8 @@ class Ball(NamedTuple):
     @classmethod
     def between(cls, low: Any, high: Any) -> "Ball":
         """A real interval."""
-        low, high = np.asarray(low, float), np.asarray(high, float)
-        return cls(low / 2 + high / 2, high / 2 - low / 2)
+        low, high = np.asarray(low, float) * 0.5, np.asarray(high, float) * 0.5
+        return cls(low + high, high - low)
 
     @property
     def ends(self) -> tuple[np.ndarray, np.ndarray]:
@@ -41,6 +41,13 @@ class Ball(NamedTuple):
         return np.abs(self.centre) + self.radius
 
     @property
+    def distinct(self) -> "Ball":
+        """With size 1 along the axes that are only broadcast."""
+        return Ball(
+            *(x[tuple(slice(None if step else 1) for step in x.strides)] for x in map(np.asarray, self))
+        )
+
+    @property
     def least(self) -> np.ndarray:
         """The smallest absolute value of each entry."""
         return np.maximum(np.abs(self.centre) - self.radius, 0)
@@ -48,7 +55,7 @@ class Ball(NamedTuple):
     @property
     def magnitude(self) -> float:
         """The largest absolute value of any entry."""
-        largest = float(np.max(self.sizes, initial=0))
+        largest = float(np.max(self.distinct.sizes, initial=0))
         return np.inf if np.isnan(largest) else largest
 
     @property

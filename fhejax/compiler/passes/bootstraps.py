@@ -73,11 +73,11 @@ def bootstraps(compilation: Compilation) -> Compilation:
     index = {eqn.outvars[0]: i for i, eqn in enumerate(eqns)}
     found = bounds(compilation)
     sizes, balls = list(map(found.magnitude, index)), list(map(found.balls.get, index))
-    forget(compilation)
     nodes: Sequence[Vertex] = [
         _node(compilation, params, eqn, index, size) for eqn, size in zip(eqns, sizes, strict=True)
     ]
     nodes = with_floors(with_loops(nodes, eqns), eqns, compilation)
+    forget(compilation)
     try:
         nodes, chosen, evened = place_evened(nodes, balls, params.depth)
     except NoPlacement as stuck:

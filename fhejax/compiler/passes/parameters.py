@@ -11,7 +11,7 @@ from fhejax.ckks.parameters import MAX_DEGREE, Parameters
 from fhejax.ckks.presets import SHAPES, preset
 from fhejax.ckks.security import limits
 from fhejax.compiler.analysis import flooding
-from fhejax.compiler.analysis.bounds import bounds
+from fhejax.compiler.analysis.bounds import largest_result
 from fhejax.compiler.analysis.costs import cost
 from fhejax.compiler.analysis.depth import Demands, too_large
 from fhejax.compiler.analysis.footprint import Footprints
@@ -70,13 +70,8 @@ def fit_share(compilation: Compilation) -> float:
 def tolerance(compilation: Compilation) -> float:
     """The rounding error to stay within: what the fits have left of `atol`, or else a share of the largest result."""
     unknown = 1.0 if compilation.options.parties else math.inf  # flooding would swamp even a result of zeros
-    allowed = compilation.options.atol or _DEFAULT_PRECISION * (_largest_result(compilation) or unknown)
+    allowed = compilation.options.atol or _DEFAULT_PRECISION * (largest_result(compilation) or unknown)
     return allowed - fit_share(compilation)
-
-
-def _largest_result(compilation: Compilation) -> float | None:
-    results = (eqn.outvars[0] for eqn in compilation.jaxpr.eqns if eqn.primitive is slots.output_p)
-    return max(filter(None, map(bounds(compilation).magnitude, results)), default=None)
 
 
 @functools.lru_cache(maxsize=256)
@@ -241,7 +236,7 @@ class _Search:
             sets = (_build(r, bits, depth + self.spare(bits), security) for r in self.rings)
             if params := next(filter(None, sets), None):
                 reached = (flooding.estimate(self.compilation, params) or 0) / 0.7
-                if reached >= (_largest_result(self.compilation) or math.inf):
+                if reached >= (largest_result(self.compilation) or math.inf):
                     return ParameterError(
                         f"atol={self.options.atol:g} is out of reach: rounding errors swamp the result, even with "
                         f"{params.name}.\n"

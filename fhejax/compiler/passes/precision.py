@@ -8,7 +8,7 @@ import numpy as np
 
 from fhejax._jax import Var
 from fhejax.compiler.analysis import flooding, noise
-from fhejax.compiler.analysis.bounds import bounds, forget
+from fhejax.compiler.analysis.bounds import bounds, forget, largest_result
 from fhejax.compiler.analysis.channels import scaling_of
 from fhejax.compiler.carried import Errors, carriers, rounded, rounded_gain
 from fhejax.compiler.compilation import Compilation
@@ -53,7 +53,9 @@ def precision(compilation: Compilation) -> Compilation:
     floods = flooding.errors(compilation, params)
     results, brings = noise.by_entry(compilation, params), any(map(noise.has_errors, compilation.inputs))
     found, fits = bounds(compilation), compilation.workspace.get("fit_error", 0.0)
-    forget(compilation)
+    largest = largest_result(compilation) or 0
+    if not compilation.options.guard:  # whose checks ask for the bounds once more
+        forget(compilation)
     clear = all(isinstance(spec, Public) for spec in compilation.outputs)
     error, total, errors = None, None, dict[Var, Errors]()
     if results is not None and fits is not None and (results.whole or clear):
@@ -70,9 +72,6 @@ def precision(compilation: Compilation) -> Compilation:
             f"{unstable}  Leave out params= to have them chosen, narrow the ranges, or pass samples as calibrate=."
         )
     eqns = [eqn for eqn in compilation.jaxpr.eqns if eqn.primitive in slots.DIALECT]
-    largest = max(
-        (found.magnitude(e.outvars[0]) or 0 for e in eqns if e.primitive is slots.output_p), default=0
-    )
     if atol is None and 2 * (flood := max(floods, default=0.0)) > (largest or 1):
         raise ParameterError(
             f"with {params.name}, the parties' flooding would add up to {flood:.2g} to results within {largest:.2g}.\n"

@@ -10,6 +10,7 @@ import numpy as np
 from fhejax._jax import JaxprEqn
 from fhejax.compiler.analysis.bounds import Bounds, bounds
 from fhejax.compiler.analysis.channels import caution, pooled, sampled_sizes, scaling_of
+from fhejax.compiler.analysis.sampling import Extremes
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir import slots
 from fhejax.compiler.specs import Encrypted, Public, Range, by_spec
@@ -61,10 +62,10 @@ def with_sampled_ranges(compilation: Compilation, kinds: Any) -> Compilation:
 def _grouped(samples: Sequence[Sequence[np.ndarray]], index: int) -> np.ndarray:
     """One argument's absolute values on each sample or, if those are too many to hold, their largest in each group."""
     shape = np.shape(samples[0][index])
-    sizes = np.zeros((min(len(samples), max(_HELD // max(math.prod(shape), 1), _FEWEST_GROUPS)), *shape))
+    sizes = Extremes(min(len(samples), max(_HELD // max(math.prod(shape), 1), _FEWEST_GROUPS)), shape)
     for i, sample in enumerate(samples):
-        sizes[i % len(sizes)] = np.maximum(sizes[i % len(sizes)], np.abs(sample[index]))
-    return sizes
+        sizes.add(i, np.abs(sample[index]))
+    return sizes.highs
 
 
 def _result_range(found: Bounds, output: JaxprEqn, by_entry: bool) -> Range | None:
