@@ -178,6 +178,7 @@ def corner_cases(n: int) -> Iterator[Case]:
     yield Case("ckks_multiply_relinearize", "batch of second factors", second, params | {"drop": 0})
     yield Case("ckks_rotate", "batch of elements", [pair, _elements(n, 3)[:, None], key], params)
     yield Case("ckks_rotate", "no permutation", [pair, np.ones(2, np.uint32), key, keys], params)
+    yield Case("ckks_rotate", "ten keys", [Residues(q, (12, 2)), _elements(n, 10), *[key] * 10], params)
     plain = [Residues(q, (2, 1)), Residues(q, (2, 3, 2), 1)]
     yield Case("sum_products", "batch of plaintexts", plain, {"basis": q, "layout": "contiguous"})
     for layout, width in (("cyclic", n // 2), ("cyclic", 4), ("contiguous", n // 2), ("contiguous", 1)):
@@ -190,6 +191,18 @@ def corner_cases(n: int) -> Iterator[Case]:
         flags: dict[str, Any] = {"baby_zero": bool(baby_zero), "giant_zero": bool(giant_zero)}
         flags |= {"absent": (), "drop": 0}
         yield Case("ckks_linear_transform", f"{giants} by {babies} steps", operands, params | flags)
+    for giants, giant_zero, items in ((1, True, ()), (2, True, (2, 1)), (3, False, ())):
+        count = 1 + giants - giant_zero
+        operands = [
+            Residues(q, (*items, 2)),
+            Residues(qp, (3, giants, 2), 8),
+            _elements(n, count),
+            *[key] * count,
+        ]
+        flags = {"baby_zero": True, "giant_zero": giant_zero, "absent": (), "drop": 1}
+        yield Case(
+            "ckks_linear_transform", f"three matrices of {giants} by 2 steps", operands, params | flags
+        )
     gaps = {(3, 4): ((0, 0), (0, 1), (2, 3)), (6, 7): ((5, 6),), (18, 2): ((1, 1), (16, 0), (17, 0))}
     for (giants, babies), absent in gaps.items():
         count = giants + babies - 2

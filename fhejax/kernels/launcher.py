@@ -35,7 +35,7 @@ _PTX_VERSIONS = {88: 90, 100: 86, 101: 86, 103: 88, 107: 94, 110: 90, 120: 87, 1
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """One variant of a Triton function whose arguments are input arrays, one output array, and constants."""
+    """One variant of a Triton function whose arguments are input arrays, output arrays, and constants."""
 
     function: Any
     threads: int
@@ -47,7 +47,8 @@ class Kernel:
         return hash((id(self.function), self.threads, self.constants, self.registers))
 
 
-Launcher = Callable[[Kernel, Grid, Sequence[Any], jax.ShapeDtypeStruct, int], jax.Array]
+Types = tuple[jax.ShapeDtypeStruct, ...]
+Launcher = Callable[[Kernel, Grid, Sequence[Any], Types, int], Sequence[jax.Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,33 +98,38 @@ def ptx_version(capability: int) -> int | None:
 
 def launch(kernel: Kernel, grid: Grid, operands: Sequence[Any], result: jax.ShapeDtypeStruct) -> jax.Array:
     """Run `kernel` on row-major `operands`, of which several may be one array, and return its output."""
+    return launch_many(kernel, grid, operands, (result,))[0]
+
+
+def launch_many(kernel: Kernel, grid: Grid, operands: Sequence[Any], results: Types) -> Sequence[jax.Array]:
+    """`launch`, with the kernel's last few arrays as outputs."""
     if not all(0 < size <= limit for size, limit in zip(grid, GRID_LIMITS, strict=True)):
         raise UnsupportedError(f"{kernel.function.__name__} cannot run on a grid of {grid}.")
     target = current_target()
-    return target.launcher(kernel, grid, operands, result, target.capability)
+    return target.launcher(kernel, grid, operands, results, target.capability)
 
 
 def through_ptx(
-    kernel: Kernel, grid: Grid, operands: Sequence[Any], result: jax.ShapeDtypeStruct, capability: int
-) -> jax.Array:
+    kernel: Kernel, grid: Grid, operands: Sequence[Any], results: Types, capability: int
+) -> Sequence[jax.Array]:
     """Start compiling now and wait only when lowered, so that an operation's kernels compile in parallel."""
-    dtypes = tuple(np.dtype(x.dtype) for x in (*operands, result))
+    dtypes = tuple(np.dtype(x.dtype) for x in (*operands, *results))
     ptx = compile_async(kernel, dtypes, capability)
-    aval = ShapedArray(result.shape, result.dtype)
-    return _ptx_call.bind(*operands, ptx=ptx, grid=grid, threads=kernel.threads, result=aval)
+    avals = tuple(ShapedArray(y.shape, y.dtype) for y in results)
+    return _ptx_call.bind(*operands, ptx=ptx, grid=grid, threads=kernel.threads, results=avals)
 
 
 def through_jax_triton(
-    kernel: Kernel, grid: Grid, operands: Sequence[Any], result: jax.ShapeDtypeStruct, capability: int
-) -> jax.Array:
+    kernel: Kernel, grid: Grid, operands: Sequence[Any], results: Types, capability: int
+) -> Sequence[jax.Array]:
     """The supported way to call Triton from JAX. It compiles when lowered, and keeps no cache on disk."""
     import jax_triton
 
     mend_jax_triton()
-    options: dict[str, Any] = {"out_shape": result, "enable_fp_fusion": False}
+    options: dict[str, Any] = {"out_shape": results, "enable_fp_fusion": False}
     if jax_triton.__version_info__ >= (0, 4):
         compiling = {"enable_fp_fusion": False, "ptx_version": ptx_version(capability)}
-        options = {"out_type": result, "backend_options": compiling}
+        options = {"out_type": results, "backend_options": compiling}
     return jax_triton.triton_call(
         *operands,
         kernel=kernel.function,
@@ -222,7 +228,7 @@ def _lower_ptx_call(
     ptx: concurrent.futures.Future[Ptx],
     grid: Grid,
     threads: int,
-    result: ShapedArray,
+    results: tuple[ShapedArray, ...],
 ) -> Any:
     name, text, shared_bytes = ptx.result()
     i32 = functools.partial(ir.IntegerAttr.get, ir.IntegerType.get_signless(32))
@@ -231,24 +237,28 @@ def _lower_ptx_call(
     texts = {"name": name, "kernel_type": "ptx"}
     config: dict[str, Any] = {k: i32(v) for k, v in sizes.items()}
     config |= {k: ir.StringAttr.get(v) for k, v in texts.items()}
-    config["output_indices"] = ir.ArrayAttr.get([i32(len(operands))])
+    config["output_indices"] = ir.ArrayAttr.get([i32(len(operands) + i) for i in range(len(results))])
 
     def row_major(avals: Sequence[ShapedArray]) -> Any:  # left unsaid, XLA is free to transpose
         orders: list[Any] = [np.arange(aval.ndim - 1, -1, -1, dtype=np.int64) for aval in avals]
         return ir.ArrayAttr.get([ir.DenseIntElementsAttr.get(o, type=ir.IndexType.get()) for o in orders])
 
     return stablehlo.CustomCallOp(
-        [ir.RankedTensorType.get(result.shape, ir.IntegerType.get_unsigned(8 * result.dtype.itemsize))],
+        [
+            ir.RankedTensorType.get(y.shape, ir.IntegerType.get_unsigned(8 * y.dtype.itemsize))
+            for y in results
+        ],
         operands,
         call_target_name=ir.StringAttr.get("__gpu$xla.gpu.ptx"),
         backend_config=ir.StringAttr.get(
             f"{{kernel_data = {_quoted(text)}, {str(ir.DictAttr.get(config))[1:]}"
         ),
         operand_layouts=row_major(ctx.avals_in),
-        result_layouts=row_major([result]),
+        result_layouts=row_major(results),
     ).results
 
 
 _ptx_call = Primitive("ptx_call")
-_ptx_call.def_abstract_eval(lambda *operands, result, **params: result)
+_ptx_call.multiple_results = True
+_ptx_call.def_abstract_eval(lambda *operands, results, **params: results)
 mlir.register_lowering(_ptx_call, _lower_ptx_call, platform="cuda")

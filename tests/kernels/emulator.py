@@ -233,10 +233,10 @@ def emulated(function, programs=((0,),) * 3, grid=(1, 1, 1), replace=None):
     return rebuild(function.fn)
 
 
-def _run(kernel, grid, result, *operands):
-    output = np.full(result.size, POISON)
+def _run(kernel, grid, results, *operands):
+    outputs = [np.full(result.shape, POISON) for result in results]
     zero = Tensor(np.zeros(1, np.int64))
-    pointers = [Pointer(np.asarray(x).reshape(-1), zero) for x in (*operands, output)]
+    pointers = [Pointer(np.asarray(x).reshape(-1), zero) for x in (*operands, *outputs)]
     pending = [np.indices(grid).reshape(3, -1)]
     while pending:
         programs = pending.pop()
@@ -245,9 +245,9 @@ def _run(kernel, grid, result, *operands):
         except Divergence as divergence:
             (values,) = divergence.args
             pending += [programs[:, values == value] for value in np.unique(values)]
-    return output.reshape(result.shape)
+    return outputs
 
 
-def through_emulator(kernel, grid, operands, result, capability):
+def through_emulator(kernel, grid, operands, results, capability):
     """A launcher for concrete arrays, outside jit."""
-    return jax.numpy.asarray(_run(kernel, grid, result, *operands))
+    return list(map(jax.numpy.asarray, _run(kernel, grid, results, *operands)))

@@ -39,9 +39,9 @@ def variants(chosen):
     """The kernels that the cases launch, with their arguments' types."""
     found = {}
 
-    def record(kernel, grid, operands, result, capability):
-        found[kernel, tuple(np.dtype(x.dtype) for x in (*operands, result))] = None
-        return jax.numpy.zeros(result.shape, result.dtype)
+    def record(kernel, grid, operands, results, capability):
+        found[kernel, tuple(np.dtype(x.dtype) for x in (*operands, *results))] = None
+        return [jax.numpy.zeros(y.shape, y.dtype) for y in results]
 
     for case in chosen:
         if case.operation in backend.IMPLEMENTATIONS:

@@ -43,7 +43,7 @@ from fhejax.kernels import launcher
 from fhejax.kernels.triton import backend
 
 kernel, result = launcher.Kernel(backend._subtract_twice, 32, ()), jax.ShapeDtypeStruct(x.shape, x.dtype)
-lower(lambda x: launcher.through_jax_triton(kernel, (1, 2, 1), [x, x, x], result, 120))
+lower(lambda x: launcher.through_jax_triton(kernel, (1, 2, 1), [x, x, x], (result,), 120))
 """
 
 NEGATE = """

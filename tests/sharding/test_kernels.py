@@ -21,16 +21,16 @@ from tests.sharding.helpers import mesh, same_bits
 pytestmark = pytest.mark.slow
 
 
-def through_callback(kernel, grid, operands, result, capability):
+def through_callback(kernel, grid, operands, results, capability):
     """The emulator under jit. Residues cross as pairs of 32-bit words, which no mode of JAX cuts."""
 
     def run(*words):
         arrays = (np.ascontiguousarray(w).view(x.dtype) for w, x in zip(words, operands, strict=True))
-        return emulator._run(kernel, grid, result, *arrays)[..., None].view(np.uint32)
+        return [y[..., None].view(np.uint32) for y in emulator._run(kernel, grid, results, *arrays)]
 
     words = [lax.bitcast_convert_type(x, np.uint32) for x in operands]
-    pairs = jax.pure_callback(run, jax.ShapeDtypeStruct((*result.shape, 2), np.uint32), *words)
-    return lax.bitcast_convert_type(pairs, np.uint64)
+    pairs = jax.pure_callback(run, [jax.ShapeDtypeStruct((*y.shape, 2), np.uint32) for y in results], *words)
+    return [lax.bitcast_convert_type(y, np.uint64) for y in pairs]
 
 
 @pytest.fixture(autouse=True)

@@ -159,9 +159,15 @@ def reduce_all(xs: tl.tuple, modulus: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def fold(xs: tl.tuple, modulus: tl.tuple) -> tl.tuple:
-    """`reduce_all` under a rare condition. The empty assembly keeps LLVM from computing it every time."""
+def rarely() -> None:
+    """Marks a branch that is not always taken. The empty assembly keeps LLVM from computing it every time."""
     tl.inline_asm_elementwise("", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def fold(xs: tl.tuple, modulus: tl.tuple) -> tl.tuple:
+    """`reduce_all` under a rare condition."""
+    rarely()
     return reduce_all(xs, modulus)
 
 

@@ -17,9 +17,10 @@ from jax import Array, lax
 from fhejax._jax import eagerly, x64
 from fhejax.errors import InputError, UnsupportedError
 from fhejax.kernels import launcher
-from fhejax.kernels.triton import client_operations, operations, tuning
+from fhejax.kernels.triton import client_operations, matrices, operations, tuning
 from fhejax.ring import Basis, registry
 from fhejax.ring.chunks import SCRATCH_BYTES, in_chunks
+from fhejax.ring.modular import dot_mod
 
 LAUNCHERS = {"ptx": launcher.through_ptx, "jax-triton": launcher.through_jax_triton}
 ARITHMETICS = ("float", "integer")
@@ -98,6 +99,40 @@ def _ntt(x: Array, *, basis: Basis) -> Any:
     return lax.slice_in_dim(_wide_ntt(wide, basis=basis), 0, None, spread, axis=-1)
 
 
+def _weighted_sum(weights: Array, *terms: Array, basis: Basis) -> Array:
+    """Pointwise, so that XLA joins it to its neighbours. `sum_products` would need a copy of the terms."""
+    pairs = [(x[..., : len(basis), :], weights[..., t : t + 1, :, :]) for t, x in enumerate(terms)]
+    return dot_mod(pairs, basis.primes)
+
+
+_matrices = _with_batch_axes(matrices.linear_transforms, 3, 5, 1, 4, scratch=matrices.scratch)
+
+
+def _with_matrix_axis(operands: Sequence[Any]) -> tuple[list[Any], bool]:
+    """The operands' types for `_matrices`, and whether the last batch axis has become that of the matrices.
+
+    It does if only the diagonals vary along it. Those matrices then share their baby steps.
+    """
+    shapes, ranks = [x.shape for x in operands], (3, 4, 1, *[4] * (len(operands) - 3))
+    along = [shape[-rank - 1 : -rank] for shape, rank in zip(shapes, ranks, strict=True)]
+    shared = bool(along[1]) and all(size in ((), (1,)) for size in (along[0], *along[2:]))
+    diagonals = shapes[1] if shared else (*shapes[1][:-4], 1, *shapes[1][-4:])
+    if shared:
+        shapes = [(*shape[: -rank - 1], *shape[-rank:]) for shape, rank in zip(shapes, ranks, strict=True)]
+    shapes[1] = diagonals
+    return [jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in zip(shapes, operands, strict=True)], shared
+
+
+def _linear_transform(*operands: Array, **params: Any) -> Any:
+    types, shared = _with_matrix_axis(operands)
+    y = _matrices(*(x.reshape(t.shape) for x, t in zip(operands, types, strict=True)), **params)
+    return y if shared or y is NotImplemented else y.squeeze(-4)
+
+
+_linear_transform.scratch = lambda *types, **params: _matrices.scratch(  # type: ignore[attr-defined]
+    *_with_matrix_axis(types)[0], **params
+)
+
 IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     "chacha20": client_operations.chacha20,
     "to_floats": client_operations.to_floats,
@@ -108,14 +143,13 @@ IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {
     "mod_down": _with_batch_axes(operations.mod_down, 2),
     "key_product": _with_batch_axes(operations.key_product, 3, 4),
     "sum_products": _with_batch_axes(operations.sum_products, 4),
+    "ckks_weighted_sum": _weighted_sum,
     "ckks_relinearize": _with_batch_axes(operations.relinearize, 3, 4, scratch=operations.switch_scratch),
     "ckks_multiply_relinearize": _with_batch_axes(
         operations.multiply_relinearize, 3, 3, 4, scratch=operations.switch_scratch
     ),
     "ckks_rotate": _with_batch_axes(operations.rotate, 3, 1, 4, scratch=operations.rotation_scratch),
-    "ckks_linear_transform": _with_batch_axes(
-        operations.linear_transform, 3, 4, 1, 4, scratch=operations.linear_transform_scratch
-    ),
+    "ckks_linear_transform": _linear_transform,
 }
 
 
@@ -130,7 +164,7 @@ def _check(target: launcher.Target) -> None:
     """Compile and run a trivial kernel, with one array passed twice as the real kernels need."""
     kernel, x = launcher.Kernel(_subtract_twice, 32, ()), np.arange(64, dtype=np.uint64) << np.uint64(40)
     result = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    run = jax.jit(lambda a, b: target.launcher(kernel, (1, 2, 1), [a, b, b], result, target.capability))
+    run = jax.jit(lambda a, b: target.launcher(kernel, (1, 2, 1), [a, b, b], (result,), target.capability)[0])
     with eagerly(), jax.disable_jit(False), jax.transfer_guard("allow"):
         if not np.array_equal(run(*jax.device_put((5 * x, 2 * x), jax.local_devices(backend="cuda")[0])), x):
             raise UnsupportedError("a test kernel gave a wrong result")

@@ -22,6 +22,7 @@ from fhejax.kernels.triton.arithmetic import (
     from_residue,
     load_modulus,
     product,
+    rarely,
     reduce_all,
     settle,
     to_residue,
@@ -105,7 +106,8 @@ def key_products(
     gap. With TENSOR, x * y stands for x. With TRANSFORM, the digits still need their second forward pass, as do the
     `remainders` that a job may add, one to each component. The sums are multiplied by `last_factor`: with
     the remainders, that is a division. ALONE says that the batch has one item. A program's warps take ITEMS
-    items, and share the key through L1. Each key is an argument, because stacking them would copy them.
+    items, and share the key through L1. Each key is an argument, because stacking them would copy them, and
+    for that reason the last slots may be further targets. `ready` digits are residues even with TRANSFORM.
     """
     LANES: tl.constexpr = THREADS // ITEMS
     STEP: tl.constexpr = 16 if TRANSFORM else LANES
@@ -116,9 +118,10 @@ def key_products(
     else:
         item = item * ITEMS + tl.arange(0, THREADS) // LANES
         start = tl.program_id(1) * (COUNT * LANES) + tl.arange(0, THREADS) % LANES
-    words = fields(job, 18)
+    words = fields(job, 20)
     key_at, digits_at, remainders_at, x_at, y_at, element_at, target_at, factor, last_factor = words[:9]
-    slot, count, own, addends, divides, limbs, key_limbs, x_limbs, kept = [w.to(tl.int32) for w in words[9:]]
+    sizes = [w.to(tl.int32) for w in words[9:]]
+    slot, count, own, addends, divides, limbs, key_limbs, x_limbs, kept, ready, target_slot = sizes
 
     key = pick((k0, k1, k2, k3, k4, k5, k6, k7, k8, k9, k10, k11, k12, k13, k14, k15), slot)
     key, key_half = locate(key, key_at, item, n), key_limbs.to(tl.int64) * n
@@ -164,9 +167,13 @@ def key_products(
                 prefetch(this_key + key_half + lines)
             if i + 1 < raised + 2 * divides:
                 prefetch(term + lines)
-            xs = [from_bits(word, modulus) for word in halfway]
-            xs = forward_row_stages(xs, twiddles(tables, job), n >> 8, start >> 8, modulus)
-            xs = reduce_all(xs, modulus)
+            if i < ready * raised:
+                rarely()
+                xs = [from_residue(word, modulus) for word in halfway]
+            else:
+                xs = [from_bits(word, modulus) for word in halfway]
+                xs = forward_row_stages(xs, twiddles(tables, job), n >> 8, start >> 8, modulus)
+                xs = reduce_all(xs, modulus)
         else:
             digit = _term(i, digits, remainders, raised, limbs, kept, n)
             residues = load_operands(digit + start, COUNT, STEP, False)
@@ -187,6 +194,7 @@ def key_products(
             seconds = _add(seconds, xs)
 
     indices = destinations(elements, element_at, item, start, n, COUNT, STEP)
+    target = pick((target, k15, k14, k13, k12, k11, k10, k9), target_slot)
     target, scale = locate(target, target_at, item, n), from_bits(last_factor, modulus)
     scatter_words(target, indices, [to_residue(product(v, scale, modulus), modulus) for v in firsts])
     target += kept.to(tl.int64) * n

@@ -15,7 +15,7 @@ from fhejax.ring.tables import twiddle_factors
 
 FLOAT_LIMIT = 2**50
 HEADER_WORDS = 5  # the modulus, then the offset of its twiddles
-JOB_WORDS = 24
+JOB_WORDS = 26
 NOWHERE = 2**64 - 1  # the place of an absent Galois element
 NO_ELEMENTS = np.ones((1, 1, 1), np.uint32)
 

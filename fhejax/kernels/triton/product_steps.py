@@ -1,14 +1,13 @@
 """The launches that multiply by keys and plaintexts. Arrays and rows are as in `steps`."""
 
-import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fhejax.kernels.launcher import launch
+from fhejax.kernels.launcher import launch, launch_many
 from fhejax.kernels.triton import tuning
 from fhejax.kernels.triton.plans import JOB_WORDS, NO_ELEMENTS, NOWHERE, Arithmetic, Index, place, result_type
 from fhejax.ring import Gadget
@@ -55,36 +54,58 @@ def _slots(keys: Sequence[Array], filler: Array) -> list[Array]:
 
 
 def key_products(
+    arithmetic: Arithmetic, gadget: Gadget, digits: Array, switches: Sequence[Switch], **options: Any
+) -> Array:
+    """`[items, len(switches), 2, len(limbs), N]`, with the options of `_key_products`."""
+    if sum(s.key is not None for s in switches) <= tuning.KEY_SLOTS:
+        return _key_products(arithmetic, gadget, digits, switches, **options)[0]
+    halves = switches[: len(switches) // 2], switches[len(switches) // 2 :]
+    parts = [key_products(arithmetic, gadget, digits, half, **options) for half in halves]
+    items = max(part.shape[0] for part in parts)
+    return jnp.concatenate([jnp.broadcast_to(p, (items, *p.shape[1:])) for p in parts], axis=1)
+
+
+def divided_key_products(
+    arithmetic: Arithmetic,
+    gadget: Gadget,
+    digits: Array,
+    switches: Sequence[Switch],
+    division: Division,
+    **options: Any,
+) -> list[Array]:
+    """For each of at most KEY_TARGETS switches, its quotient `[items, 2, len(limbs), N]`."""
+    found = _key_products(arithmetic, gadget, digits, switches, transform=True, division=division, **options)
+    return [y[:, 0] for y in found]
+
+
+def _key_products(
     arithmetic: Arithmetic,
     gadget: Gadget,
     digits: Array,
     switches: Sequence[Switch],
     *,
     transform: bool,
+    ready: bool = False,
     x: Array | None = None,
     times: Array | None = None,
     elements: Array | np.ndarray = NO_ELEMENTS,
     limbs: range | None = None,
     division: Division | None = None,
-) -> Array:
-    """`[items, len(switches), 2, len(limbs), N]`, by default on all limbs of QP. The digits have all, or just these.
+) -> Sequence[Array]:
+    """One array, or with a `division` one for each switch.
 
+    `limbs` is by default all of QP. The digits have all, or just these.
     With `times`, the product of x and that stands for x. With `transform`, the digits have had one pass only,
-    and a single switch may take a `division`.
+    unless they are `ready`.
     """
     x = digits if x is None else x
     y = x if times is None else times
     limbs = range(len(gadget.qp)) if limbs is None else limbs
     keys = [s.key for s in switches if s.key is not None]
-    if len(keys) > tuning.KEY_SLOTS:
-        run = functools.partial(key_products, transform=transform, x=x, times=times, elements=elements)
-        halves = switches[: len(switches) // 2], switches[len(switches) // 2 :]
-        parts = [run(arithmetic, gadget, digits, half, limbs=limbs) for half in halves]
-        items = max(part.shape[0] for part in parts)
-        return jnp.concatenate([jnp.broadcast_to(p, (items, *p.shape[1:])) for p in parts], axis=1)
-
     remainders, divisor = division or (digits, 1)
-    result = result_type((len(switches), 2, len(limbs)), arithmetic.n, digits, x, y, elements, *keys)
+    outputs = len(switches) if division else 1
+    rows = len(switches) // outputs, 2, len(limbs)
+    result = result_type(rows, arithmetic.n, digits, x, y, elements, *keys)
     owners, skipped = _owners(gadget), limbs.start if digits.shape[-2] == len(limbs) else 0
     gained = arithmetic.radix if times is None else 1  # addends join sums that are still to be settled
     jobs = []
@@ -101,17 +122,17 @@ def key_products(
                 x_at, y_at = place(x, *s.x, 0, j), place(y, *s.x, 0, j)
             remainders_at = place(remainders, i, 0, row) if division else 0
             element_at = NOWHERE if s.element is None else place(elements, s.element)
-            places = [key_at, digits_at, remainders_at, x_at, y_at, element_at, place(result, i, 0, row)]
+            target_at = place(result, i // outputs, 0, row)
+            places = [key_at, digits_at, remainders_at, x_at, y_at, element_at, target_at]
             factors = [arithmetic.constant(s.factor * pow(gained, -1, q), q), last_factor]
             terms = [slot, count, owners[j] if s.own else count, addends, division is not None]
-            jobs.append(
-                (q, [*places, *factors, *terms, digits.shape[-2], key_limbs, x.shape[-2], len(limbs)])
-            )
+            sizes = [digits.shape[-2], key_limbs, x.shape[-2], len(limbs)]
+            jobs.append((q, [*places, *factors, *terms, *sizes, ready, (-1 - i) % outputs]))
             slot += s.key is not None
     kernel, tiles, together = tuning.key_kernel(arithmetic, transform, times is not None, result.shape[0])
     operands = [arithmetic.plan(jobs), arithmetic.tables, digits, remainders, x, y, elements]
-    operands += _slots(keys, digits)
-    return launch(kernel, (result.shape[0] // together, tiles, len(jobs)), operands, result)
+    operands += _slots(keys, digits)[: tuning.KEY_SLOTS + 1 - outputs]
+    return launch_many(kernel, (result.shape[0] // together, tiles, len(jobs)), operands, (result,) * outputs)
 
 
 def plain_products(
