@@ -10,6 +10,8 @@ import types
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from fhejax import ckks, ring
@@ -93,12 +95,11 @@ def refresh(x: Ciphertext, source: KeySource, period: int, real: bool, factor: f
     # Before the rescale, which then removes the key switch's error.
     mirrored = ckks.conjugate(x, keys)
     parts = [ckks.add(x, mirrored)] + ([] if real else [times_i(ckks.subtract(mirrored, x))])
-    parts = [factored_sine.reduce(ckks.rescale(part), schedule, scale, keys) for part in parts]
-
-    x = mirrored = parts[0]
+    x = parts[0] if real else ckks.stack(parts)  # as a batch, the two read each key once
+    x = mirrored = factored_sine.reduce(ckks.rescale(x), schedule, scale, keys)
     if not real:
-        imaginary = times_i(parts[1])
-        x, mirrored = ckks.add(x, imaginary), ckks.subtract(x, imaginary)
+        first, second = (x.replace(data=data) for data in jnp.unstack(x.data))
+        x, mirrored = ckks.add(first, imaginary := times_i(second)), ckks.subtract(first, imaginary)
     # Half of the reduction's error is imaginary, and one conjugation clears that of both parts.
     x = ckks.rescale(ckks.add(x, ckks.conjugate(mirrored, keys)))
     return x.replace(params=params, scale=params.scales[-1])
@@ -128,7 +129,15 @@ def _to_slots(x: Ciphertext, period: int, usual: float, wanted: float, keys: _Ke
         target = usual / gain * math.sqrt(math.prod(later.radix for later in outlines[i + 1 :])) * 2**margin
         scale = target * whole.divisor(x.level) / x.scale
         step = _apply if i else _leave_sparse_secret
-        done = {part: ckks.rescale(step(x, part, scale, keys)) for part in dict.fromkeys(parts)}
+        if len(distinct := tuple(dict.fromkeys(parts))) == 1:
+            done = {parts[0]: ckks.rescale(step(x, parts[0], scale, keys))}
+        else:
+            x = x.replace(data=x.data[..., None, :, :, :]) if x.batch_shape else x
+            x = ckks.rescale(step(x, _together(distinct), scale, keys))
+            done = {
+                part: x.replace(data=y)
+                for part, y in zip(distinct, jnp.unstack(x.data, axis=-4), strict=True)
+            }
         x = done[parts[-1]]
         for part in reversed(parts[:-1]):
             for _ in range(outline.turns):
@@ -142,6 +151,13 @@ def _to_slots(x: Ciphertext, period: int, usual: float, wanted: float, keys: _Ke
         keys._replace(kind=TO_SLOTS),
     )
     return x.replace(params=whole, scale=pending)
+
+
+@functools.lru_cache(maxsize=32)
+def _together(parts: tuple[Factor, ...]) -> Factor:
+    """Matrices of one plan as a batch, which lets a GPU take their baby steps once."""
+    table = np.max([part.table for part in parts], axis=0)
+    return Factor(parts[0].plan, table, np.stack([part.values for part in parts]))
 
 
 def _leave_sparse_secret(x: Ciphertext, factor: Factor, scale: float, keys: _Keys) -> Ciphertext:

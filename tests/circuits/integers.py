@@ -134,9 +134,22 @@ def ckks_encode(period, bounds, basis, domain, generator):
     return ntt(spread % exact.moduli(basis), basis)[..., :: basis.n // width]
 
 
+def _itemwise(function, ranks, arrays, params):
+    if not (most := max(ranks)):
+        return function(*arrays, **params)
+    size = max(len(x) for x, rank in zip(arrays, ranks, strict=True) if rank == most)
+    items = (
+        [x[i % len(x)] if rank == most else x for x, rank in zip(arrays, ranks, strict=True)]
+        for i in range(size)
+    )
+    return np.stack(
+        [_itemwise(function, [min(rank, most - 1) for rank in ranks], xs, params) for xs in items]
+    )
+
+
 @contextlib.contextmanager
 def in_integers(leaving=()):
-    """Eager operations on single ciphertexts in NTT form run here, except those named in `leaving`."""
+    """Eager operations on ciphertexts in NTT form run here, except those named in `leaving`."""
     compiled = Operation.__call__
 
     def call(operation, *operands, **params):
@@ -144,7 +157,7 @@ def in_integers(leaving=()):
         if function is None or operation.name in leaving or is_traced(operands) or is_staging():
             return compiled(operation, *operands, **params)
         arrays = [x.astype(object) if x.dtype.kind == "u" else x for x in map(np.asarray, operands)]
-        result = function(*arrays, **params)
+        result = _itemwise(function, operation.batch_ranks(arrays), arrays, params)
         return list(map(exact.device, result)) if operation.multiple_results else exact.device(result)
 
     with mock.patch.object(Operation, "__call__", call):
