@@ -24,7 +24,7 @@ from jax.experimental import serialize_executable
 
 from fhejax.caching import sources
 
-_MAX_BYTES = 1 << 30
+_MAX_BYTES = 4 << 30  # a transformer's pieces take over half a GiB
 _EDITION = "3"  # of the entries' format
 _TRIMMED_AFTER = 1 << 25  # bytes that a process stores between two looks at the whole folder
 _untrimmed: dict[pathlib.Path, int] = {}

@@ -367,7 +367,10 @@ class Program(Advised):
             identities.match(self.signature.key_owner, self._keys.key_id, "`keys`")
             return self._remembered
         used, names, routes = self._select_keys(self._keys if keys is None else keys, identities)
-        arrays = (*self._frontier(), *(used.entries[name].data for name in names if used))
+        static, key_arrays = self._static, [used.entries[name].data for name in names if used]
+        if self._values is None and static.code.prepared is None:
+            executable(static.link, names, routes, dict(static.backend)).start_compiling(key_arrays)
+        arrays = (*self._frontier(), *key_arrays)
         fixed = _Fixed(arrays, is_traced(arrays), names, routes)
         if bound:
             self._remembered = fixed

@@ -80,11 +80,31 @@ def test_moves_are_pieces_and_join_their_neighbours(monkeypatch):
     jaxpr = program.compilation.jaxpr
     assert [step.primitive.name for step in groups.grouped(jaxpr.eqns, jaxpr.outvars, lambda _: None)] == [
         "argument",
-        "pointwise",
+        "group",
     ]
     monkeypatch.setattr(stepwise, "ITEMWISE", ())
     monkeypatch.setattr(stepwise, "_MOST_IN_ONE", -1)
     assert np.array_equal(program(x).data, apart.data)
+
+
+def test_steps_that_often_follow_each_other_are_one_piece(monkeypatch):
+    def folded(x, keys):
+        sums = []
+        for _ in range(50):
+            x = fhe.ckks.add(x, fhe.ckks.rotate(x, 1, keys))
+            sums.append(x)
+        return sums[20], x
+
+    owner = client(TINY, 0)
+    x, keys = owner.encrypt_slots(uniform(64)), owner.evaluation_keys(rotations=[1])
+    wanted, program, launches = folded(x, keys), fhe.jit(folded).compile(x), []
+    monkeypatch.setattr(stepwise, "ITEMWISE", ())
+    monkeypatch.setattr(stepwise, "_MOST_IN_ONE", -1)
+    real = pieces.compile_ahead
+    monkeypatch.setattr(pieces, "compile_ahead", lambda *work: launches.append(found := real(*work)) or found)
+    for got, eager in zip(program(x, keys=keys), wanted, strict=True):
+        assert np.array_equal(got.data, eager.data)
+    assert len(launches[-1]) < 40 and len(set(map(id, launches[-1].values()))) <= 5
 
 
 def traced(rebind, eqn, operands, changes):

@@ -1,5 +1,6 @@
 """Calling a linked program: whole, piece by piece, within a budget, or on a mesh."""
 
+import concurrent.futures
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -8,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.core import ShapedArray, Tracer
+from jax.core import Tracer
 
-from fhejax._jax import JaxprEqn, eagerly, x64
+from fhejax._jax import JaxprEqn, eagerly, is_staging, is_traced, x64
 from fhejax.ckks.needs import KeyName, galois_element
 from fhejax.compiler.ir import loops
 from fhejax.compiler.ir.evaluate import read
@@ -31,7 +32,7 @@ from fhejax.compiler.linking.watching import is_watched, watched
 from fhejax.errors import UnsupportedError
 from fhejax.ring import dispatch, registry
 from fhejax.ring.chunks import in_chunks
-from fhejax.ring.primitive import Operation
+from fhejax.ring.primitive import Operation, residues
 
 
 class Executable:
@@ -185,21 +186,38 @@ class Executable:
             return step(eqn, *given, backend=self._backend(eqn))
 
         results = link.compilation.jaxpr.outvars
-        served = watched(visit) if residents is None else residents.serving(watched(visit))
-        eqns = step.eqns if isinstance(step, stepwise.Steps) else self._eqns
-        loops.run_repeating(eqns, served, values, results, staged)
+        if isinstance(step, stepwise.Steps) and residents is None and not is_watched():
+            step.run(visit, values)
+        else:
+            served = watched(visit) if residents is None else residents.serving(watched(visit))
+            eqns = step.eqns if isinstance(step, stepwise.Steps) else self._eqns
+            loops.run_repeating(eqns, served, values, results, staged)
         return [read(values, atom) for atom in results]
+
+    def start_compiling(self, keys: Sequence[Any]) -> None:
+        """Have a long program's pieces compiled in the background, on cores that encoding its weights leaves idle."""
+        device = default_device()
+        plain = not is_staging() and not is_traced(keys) and dispatch.mesh_for(keys) is None
+        if plain and stepwise.is_long(self.link) and self._joins(device):
+            pool = concurrent.futures.ThreadPoolExecutor(1)
+            pool.submit(
+                x64(self._steps), [x.shape for x in keys], device, True
+            )  # the call meets any error again
+            pool.shutdown(wait=False)
+
+    def _joins(self, device: Any) -> bool:
+        """A CPU gains nothing by joining steps, and a watcher or a budget needs each operation apart."""
+        return device.platform not in stepwise.ITEMWISE and not is_watched() and self.link.budget is None
+
+    def _steps(self, key_shapes: Sequence[tuple[int, ...]], device: Any, join: bool) -> stepwise.Steps:
+        types = {name: residues(*shape) for name, shape in zip(self.key_names, key_shapes, strict=False)}
+        make = functools.partial(stepwise.Steps, self.link, types, self._backend, device, join)
+        return self._compiled.get((tuple(types.values()), device, join), make)
 
     def _stepwise(self, operands: Sequence[Any], mapped: Mapped, device: Any) -> list[Any]:
         first_key = len(self.link.frontier)
-        keys = dict(
-            zip(self.key_names, zip(operands[first_key:], mapped[first_key:], strict=True), strict=False)
-        )
-        types = {name: ShapedArray(x.shape[m:], x.dtype) for name, (x, m) in keys.items()}
-        # A CPU gains nothing by joining, and a watcher or a budget needs each operation apart.
-        join = device.platform not in stepwise.ITEMWISE and not is_watched() and self.link.budget is None
-        make = functools.partial(stepwise.Steps, self.link, types, self._backend, device, join)
-        step = self._compiled.get((tuple(types.values()), device, join), make)
+        shapes = [x.shape[m:] for x, m in zip(operands[first_key:], mapped[first_key:], strict=True)]
+        step = self._steps(shapes, device, self._joins(device))
         if self.link.budget is None:
             item = functools.partial(self._evaluate, step, False, None)
             return stepwise.item_by_item(self.link, item, operands, mapped, device)

@@ -17,6 +17,7 @@ from fhejax.ring.primitive import Operation
 
 _POINTWISE = (
     *("ckks_add", "ckks_add_plain", "ckks_multiply", "ckks_multiply_plain", "ckks_drop"),
+    "ckks_weighted_sum",
     *("ring_add", "ring_subtract", "ring_multiply", "ring_negate"),
 )
 _LONGEST = 32
@@ -36,7 +37,7 @@ class Group:
     invars: list[Var]
     outvars: list[Var]
 
-    primitive = types.SimpleNamespace(name="pointwise", multiple_results=True)
+    primitive = types.SimpleNamespace(name="group", multiple_results=True)
     params = types.MappingProxyType[str, Any]({})
 
     @property
@@ -80,17 +81,20 @@ def grouped(
     for _, alike in itertools.groupby(range(len(steps)), kind):
         while part := list(itertools.islice(alike, _LONGEST)):
             members = [steps[i] for i in part]
-            made = {var: None for eqn in members for var in eqn.outvars}
-            kept = [var for var in made if last_read.get(var, 0) > part[-1]]
-            if len(part) == 1 or not kept:
-                found += members
-                continue
-            read = dict.fromkeys(var for eqn in members for var in eqn.invars if var not in made)
-            settled = (
-                eqn.replace(params={**eqn.params, "backend": backend(eqn)})
-                if isinstance(eqn.primitive, Operation)
-                else eqn
-                for eqn in members
-            )
-            found.append(Group(tuple(settled), list(read), kept))
+            kept = [var for eqn in members for var in eqn.outvars if last_read.get(var, 0) > part[-1]]
+            found += [joined(members, kept, backend)] if len(part) > 1 and kept else members
     return found
+
+
+def joined(steps: Sequence[Any], kept: list[Var], backend: Callable[[JaxprEqn], str | None]) -> Group:
+    """Equations or groups as one group, with these results. Its operations have their back ends settled."""
+    members = [eqn for step in steps for eqn in (step.eqns if isinstance(step, Group) else [step])]
+    made = {var for eqn in members for var in eqn.outvars}
+    read = dict.fromkeys(var for eqn in members for var in eqn.invars if var not in made)
+    settled = (
+        eqn.replace(params={**eqn.params, "backend": backend(eqn)})
+        if isinstance(eqn.primitive, Operation)
+        else eqn
+        for eqn in members
+    )
+    return Group(tuple(settled), list(read), kept)

@@ -95,7 +95,8 @@ def name_of(eqn: Any, backend: str | None) -> Hashable:
     return what, registry.generation()
 
 
-def _name(job: Job, device: Any) -> Hashable:
+def name_on(job: Job, device: Any) -> Hashable:
+    """Equal for jobs that are one piece."""
     eqn, operands, backend = job
     return name_of(eqn, backend), tuple([(x.shape, x.dtype) for x in operands]), device
 
@@ -133,7 +134,7 @@ def _compile(job: Job, device: Any) -> jax.stages.Compiled:
 
 
 def _piece(job: Job, device: Any) -> jax.stages.Compiled:
-    return _pieces.get(_name(job, device), functools.partial(_compile, job, device))
+    return _pieces.get(name_on(job, device), functools.partial(_compile, job, device))
 
 
 def step(eqn: JaxprEqn, *operands: Any, backend: str | None, device: Any) -> Any:
@@ -148,7 +149,7 @@ def step(eqn: JaxprEqn, *operands: Any, backend: str | None, device: Any) -> Any
 def compile_ahead(work: Iterable[Job], device: Any) -> dict[int, jax.stages.Compiled]:
     """Compile the pieces among these on every core. It gives each one's executable, by its id."""
     jobs = [job for job in work if is_piece(job[0])]
-    names = [_name(job, device) for job in jobs]
+    names = [name_on(job, device) for job in jobs]
     distinct = dict(zip(names, jobs, strict=True))
     ordered = sorted(distinct, key=lambda name: -len(distinct[name][1]))  # those with many keys take longest
     compiled = {}
