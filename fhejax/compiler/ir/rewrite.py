@@ -226,7 +226,8 @@ def retrace(rewriter: Rewriter, program: Callable[[], list[Any]]) -> Jaxpr:
     def stored(x: Any) -> Any:
         """A copy, so that a later change to the user's weights cannot reach the program."""
         if not is_random_key(x):
-            return rewriter.material("constant", np.array(x))
+            (copy := np.array(x)).flags.writeable = False  # or it would be copied again
+            return rewriter.material("constant", copy)
         return jax.random.wrap_key_data(stored(key_data[id(x)]), impl=jax.random.key_impl(x))
 
     key_data = {id(x): jax.random.key_data(x) for x in constants if is_random_key(x)}
