@@ -16,6 +16,7 @@ GAINS = 1, 1, 1, 1e-3, 1e-3, 1e-3
 
 
 def branches(x):
+    x = x / np.linspace(1, 1.1, 4)  # a quotient of floats is no step
     return sum(gain * (jnp.tanh(x @ uniform(4, 4, seed=k)) @ np.eye(4)[::-1]) for k, gain in enumerate(GAINS))
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fhejax._jax import Var
 from fhejax.compiler.ir.evaluate import variables
-from fhejax.compiler.ir.op import op_of
+from fhejax.compiler.ir.op import is_no_polynomial, op_of
 from fhejax.compiler.raising.operations import Raised
 
 _ELEMENTWISE = ("add", "sub", "mul", "div", "neg", "square", "integer_pow", "pow", "convert_element_type")
@@ -28,8 +28,7 @@ def find_sites(raised: Raised, encrypted: Collection[Var]) -> Sites:
             continue
         op, name, operands = op_of(eqn), eqn.primitive.name, variables(eqn.invars)
         own = {starts.get(x, x) for x in operands if x in encrypted}
-        is_quotient = name in ("div", "pow") and any(x in encrypted for x in variables(eqn.invars[1:]))
-        if is_fitted := op.is_approximated or is_quotient or eqn.params.get("y", 0) < 0:
+        if is_fitted := is_no_polynomial(eqn, encrypted):
             found.arguments.update(own)
         is_elementwise = op.smooth or op.is_fitted or op.is_identity or name in _ELEMENTWISE
         if is_elementwise and len(own) == 1 and all(x in encrypted or x.aval.size == 1 for x in operands):

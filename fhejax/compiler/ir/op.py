@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 import string
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from fhejax._jax import JaxprEqn
+from fhejax._jax import JaxprEqn, Var
+from fhejax.compiler.ir.evaluate import variables
 
 Function = Callable[..., Any]
 
@@ -119,3 +120,12 @@ def op_of(eqn: JaxprEqn) -> Op:
 def data_operands(eqn: JaxprEqn) -> range:
     """Which operands are numbers, and not indices or masks."""
     return range(len(eqn.invars))[op_of(eqn).data]
+
+
+def is_no_polynomial(eqn: JaxprEqn, encrypted: Container[Var] | None = None) -> bool:
+    """Whether it takes a fit, if these values are encrypted. With None, any operand may be."""
+    if eqn.primitive.name in ("div", "pow") and (
+        encrypted is None or any(var in encrypted for var in variables(eqn.invars[1:]))
+    ):
+        return True
+    return op_of(eqn).is_approximated or eqn.params.get("y", 0) < 0

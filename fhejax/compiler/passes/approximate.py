@@ -32,7 +32,7 @@ from fhejax.compiler.ir import refusals
 from fhejax.compiler.ir.concrete import on_host
 from fhejax.compiler.ir.evaluate import at, read, variables
 from fhejax.compiler.ir.loops import has_loops, instability
-from fhejax.compiler.ir.op import op_of
+from fhejax.compiler.ir.op import is_no_polynomial, op_of
 from fhejax.compiler.ir.rewrite import Rewriter, retrace
 from fhejax.compiler.ir.roles import on_encrypted_arrays
 from fhejax.compiler.passes.fold import fold
@@ -84,28 +84,28 @@ def approximate(compilation: Compilation) -> Compilation:
 
 def _needs_fit(eqn: JaxprEqn, encrypted: dict[Var, JaxprEqn], program: DefUse) -> bool:
     name = eqn.primitive.name
-    if name in ("div", "pow") and any(var in encrypted for var in variables(eqn.invars[1:])):
-        return True
     if name == "div" and eqn.outvars[0].aval.dtype.kind in "iu":
         return True
     if name == "pow" and (exponent := program.constant(eqn.invars[1])) is not None:
         return np.isrealobj(exponent) and bool(np.any((exponent < 0) | (exponent % 1 != 0)))
     if name == "convert_element_type":
         return eqn.params["new_dtype"].kind in "biu" and eqn.params["new_dtype"] != np.uint64
-    return (
-        op_of(eqn).is_approximated
-        or name in ("within", "fitted", "loop_last")
-        or (name == "integer_pow" and eqn.params["y"] < 0)
-    )
+    return is_no_polynomial(eqn, encrypted) or name in ("within", "fitted", "loop_last")
 
 
 def _leeways(compilation: Compilation, raised: Raised, encrypted: Collection[Var]) -> Mapping[Var, float]:
     """None where slopes would mislead: a step has none, and a loop's block is run for only one turn."""
     eqns = compilation.jaxpr.eqns
-    has_steps = any(op_of(eqn).jumps and eqn.outvars[0] in encrypted for eqn in eqns)
+    has_steps = any(_is_step(eqn) and eqn.outvars[0] in encrypted for eqn in eqns)
     if compilation.options.atol is None or has_steps or has_loops(eqns) or not has_clear_meaning(compilation):
         return {}
     return leeways(compilation, find_sites(raised, encrypted).results)
+
+
+def _is_step(eqn: JaxprEqn) -> bool:
+    """A quotient or a conversion only jumps if its result is whole."""
+    op = op_of(eqn)
+    return bool(op.jumps) and not (op.packing and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact))
 
 
 def _fitted(task: _Task) -> Compilation:
@@ -247,6 +247,7 @@ class _Run:
                 "fit_error": self.error,
                 "fit_errors": tuple(self.errors),
                 "correspondence": self.correspondence,
+                "series_levels": self.rules.fitter.longest,
                 "fit_curves": self.rules.fitter.curves,
                 "gaps": Gaps.of(self.compilation, steps.sites),
                 "unsure_samples": steps.unsure,

@@ -17,7 +17,7 @@ from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir.concrete import on_host
 from fhejax.compiler.ir.evaluate import run
 from fhejax.compiler.ir.loops import Loop, State, every, has_loops, last_p, nest
-from fhejax.compiler.ir.op import op_of
+from fhejax.compiler.ir.op import is_no_polynomial
 from fhejax.compiler.ir.primitives import argument_p, material_p
 from fhejax.compiler.ir.rewrite import Rewriter, rewrite
 from fhejax.errors import UnsupportedError
@@ -64,8 +64,7 @@ def loops(compilation: Compilation) -> Compilation:
 
 
 def _may_be_fitted(eqn: JaxprEqn) -> bool:
-    divides = eqn.primitive.name in ("div", "pow") or eqn.params.get("y", 0) < 0
-    return op_of(eqn).is_approximated or divides or eqn.primitive.name == "fitted"
+    return is_no_polynomial(eqn) or eqn.primitive.name == "fitted"
 
 
 def _work(part: Any) -> int:
