@@ -57,6 +57,21 @@ def test_thirty_rounds(length):
     assert agrees(planned(rounds(30), E(length, range=UNIT)), rounds(30), uniform(length))
 
 
+@pytest.mark.parametrize("peak, count", [(30, 1), (1e4, 2)])
+def test_a_towering_slot_is_worth_a_further_bootstrap(peak, count):
+    def function(x, gain, loss):
+        y = squares(2)(x) * gain
+        return squares(2)((y + jnp.roll(y, 2)) * loss)
+
+    gains = np.where(np.arange(1024) == 1, peak, 1.0)
+    sample = np.linspace(0.9, 1, 1024), gains, 1 / (gains + np.roll(gains, 2))
+    params = fhe.Parameters(slots=1024, depth=4, bootstrap="fast", insecure=True)
+    specs = E(1024, range=(0, 1)), E(1024, range=(0, peak)), E(1024, range=(0, 1))
+    program = fhe.jit(function, params=params, pipeline=PLANNING).compile(*specs, calibrate=[sample] * 4)
+    assert len(bootstraps(program.compilation)) == count
+    assert worst(program.simulate(*sample, noise=True), np.asarray(function(*sample))) < 5e-4
+
+
 def test_residual_branches_share_their_bootstraps():
     weights = uniform(6, 8, 8) / 16
 

@@ -12,6 +12,7 @@ from fhejax.ckks.presets import BOOTSTRAPPING, preset
 from fhejax.ckks.schedules import FAST, PRECISE
 from fhejax.compiler.analysis import costs
 from fhejax.compiler.analysis.bounds import bounds, forget
+from fhejax.compiler.analysis.crests import repriced
 from fhejax.compiler.analysis.depth import DRIFT, Demands, depth_of, too_large
 from fhejax.compiler.analysis.guard_checks import with_floors
 from fhejax.compiler.analysis.placed_loops import with_loops
@@ -79,9 +80,13 @@ def bootstraps(compilation: Compilation) -> Compilation:
     nodes = with_floors(with_loops(nodes, eqns), eqns, compilation)
     forget(compilation)
     try:
-        nodes, chosen, evened = place_evened(nodes, balls, params.depth)
+        placed, chosen, evened = place_evened(nodes, balls, params.depth)
     except NoPlacement as stuck:
         raise _refusal(params, eqns, sizes, stuck.index) from None
+    if dearer := repriced(compilation, nodes, dict(zip(index, sizes, strict=True)), chosen - evened.keys()):
+        with contextlib.suppress(NoPlacement):
+            placed, chosen, evened = place_evened(dearer, balls, params.depth)
+    nodes = placed
     # Hand-written code takes what levels it finds, so none are dropped before it.
     exports = any(eqn.primitive is slots.export_p for eqn in eqns)
     needed = [params.depth - node.after for node in nodes] if exports else needs(nodes, chosen)
