@@ -20,9 +20,9 @@ def timed(what):
     print(f"{what}: {time.perf_counter() - start:.1f} s", flush=True)
 
 
-def compile_network(net, weights, samples, budget=None, **options):
+def compile_network(net, weights, samples, budget=None, guard=True, **options):
     """All that encryption asks for: the pixels' range, and some public images that bound the activations."""
-    model = fhe.jit(lambda image: net.apply(weights, image), **options)
+    model = fhe.jit(lambda image: net.apply(weights, image), guard=guard, **options)
     limit = {} if budget is None else {"budget": int(budget * 2**30)}
     return model.compile(
         fhe.Encrypted(samples[0].shape, range=(0, 1)), calibrate=[(x,) for x in samples], **limit
@@ -64,14 +64,13 @@ def main():
     parser.add_argument(
         "--atol", type=float, help="the largest error of a logit; it sets how fine the fits are"
     )
-    parser.add_argument(
-        "--simulate", action="store_true", help="run the schedule in the clear, on any machine"
-    )
+    parser.add_argument("--simulate", action="store_true", help="run in the clear with noise, on any machine")
     parser.add_argument("--profile", action="store_true", help="show each layer's time and error too")
     parser.add_argument(
         "--program", type=pathlib.Path, help="a file to load the program from, or else to save it to"
     )
     parser.add_argument("--budget", type=float, help="GiB of memory for the program to stay within")
+    parser.add_argument("--no-guard", action="store_true", help="do not check the calibrated ranges")
     options = parser.parse_args()
     if options.images is None:
         options.images = 1 if jax.default_backend() == "cpu" and not options.simulate else 30
@@ -90,15 +89,16 @@ def main():
             program = fhe.load(options.program)
     else:
         with timed("compiling"):
-            program = compile_network(
-                net, weights, training.images[: options.samples], options.budget, atol=options.atol
-            )
+            samples, guard = training.images[: options.samples], not options.no_guard
+            program = compile_network(net, weights, samples, options.budget, guard, atol=options.atol)
         if options.program:
             fhe.save(program, options.program)
+            fhe.save((samples[0],), options.program.with_suffix(".inputs.fhe"))  # for `fhejax bench`
     print(program.summary(), flush=True)
-    logits = (
-        program.simulate(images) if options.simulate else encrypted_logits(program, images, options.profile)
-    )
+    if options.simulate:
+        logits = program.simulate(images, noise=np.random.default_rng(0))
+    else:
+        logits = encrypted_logits(program, images, options.profile)
     compare(logits, predict(net, weights, images), labels)
 
 
