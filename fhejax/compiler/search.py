@@ -17,6 +17,7 @@ from fhejax.compiler.analysis.footprint import Footprints, require_arrays_fit
 from fhejax.compiler.analysis.sampling import remembering
 from fhejax.compiler.checks import on_encrypted_arrays
 from fhejax.compiler.compilation import Compilation, Report
+from fhejax.compiler.fitting.fitter import series_levels
 from fhejax.compiler.ir import loops, slots
 from fhejax.compiler.ir.state import has_bootstraps
 from fhejax.compiler.passes.bootstraps import candidate_sets, in_first_set
@@ -138,15 +139,21 @@ def _unrolled(pipeline: Pipeline, compilation: Compilation) -> Compilation:
     """Trying also a smaller ring with large arrays cut up, and a short chain with bootstraps."""
     if compilation.params is not None or "parameters" not in pipeline.names:
         return pipeline.run(compilation)
-    front = pipeline.until("parameters")
+    traced, front = compilation, pipeline.until("parameters")
     can_bootstrap = "bootstraps" in front.names and _may_choose_bootstraps(compilation)
     if "pack" in front.names[1:]:  # the passes before it do not depend on the parameters
         last = front.names[front.names.index("pack") - 1]
         compilation, front = front.until(last).run(compilation), front.since(last)
     rest = pipeline.since("parameters")
 
+    def in_set(params: Parameters, reason: str) -> Compilation:
+        """A series that is too long for this set is fitted again."""
+        if compilation.workspace.get("series_levels", 0) > series_levels(params):
+            return _with_bootstraps(pipeline.until("parameters"), traced, params, reason)
+        return _with_bootstraps(front, compilation, params, reason)
+
     def bootstrapped(reason: str) -> Compilation:
-        return in_first_set(compilation, lambda p: rest.run(_with_bootstraps(front, compilation, p, reason)))
+        return in_first_set(compilation, lambda params: rest.run(in_set(params, reason)))
 
     if not can_bootstrap:
         return rest.run(_on_one_chain(front, compilation))
@@ -171,7 +178,7 @@ def _unrolled(pipeline: Pipeline, compilation: Compilation) -> Compilation:
         reason = f"it costs less than {depth} levels" if fits else f"{depth} levels pass the budget"
         with contextlib.suppress(Error):
             for params in candidate_sets(compilation):
-                short = _with_bootstraps(front, compilation, params, reason)
+                short = in_set(params, reason)
                 precise = (noise.estimate(short, params) or math.inf) <= 0.7 * tolerance(short)
                 if _beats_chain(short, best, precise):
                     return rest.run(short)

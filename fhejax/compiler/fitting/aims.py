@@ -73,12 +73,20 @@ class Aim:
             fits.append(fit)
         return fits
 
+    def least_degree(self, node: Chain, surveys: list[Survey], alone: bool) -> int:
+        """Below this, no polynomial will do for a chain with a kink."""
+        return max(x.least_degree(self._tolerance(node, x, self.kink_share, alone)) for x in surveys)
+
+    def relu_target(self, span: Interval) -> tuple[Any, float]:
+        """How far each entry reaches from zero, and the share of that by which a relu may err."""
+        tolerance = self._tolerance(RELU, survey(RELU, *span.hull), self.kink_share, span.is_shared)
+        return np.maximum(-span.ends[0], span.ends[1]), tolerance / max(map(abs, span.hull))
+
     def iteration(self, node: Chain, span: Interval) -> Method | None:
         """For a relu, a reciprocal or an inverse root."""
         low, high = span.ends
         if node is RELU:
-            tolerance = self._tolerance(node, survey(node, *span.hull), self.kink_share, span.is_shared)
-            return methods.relu(np.maximum(-low, high), tolerance / max(map(abs, span.hull)))
+            return methods.relu(*self.relu_target(span))
         if node not in (RECIPROCAL, INVERSE_ROOT) or np.any(low * high <= 0):
             return None
         near, far = np.where(low > 0, low, high), np.where(low > 0, high, low)

@@ -13,12 +13,14 @@ from typing import Any
 import numpy as np
 from jax.extend import source_info_util
 
+from fhejax.ckks.parameters import Parameters
+from fhejax.ckks.schedules import FAST
 from fhejax.compiler.analysis.channels import caution, scaling_of
 from fhejax.compiler.fitting import chains, methods, tables, visibility
 from fhejax.compiler.fitting.aims import COARSEST, INVERSE_ROOT, RECIPROCAL, Aim, cheap_degree
 from fhejax.compiler.fitting.chains import RELU, STEPS, Chain, X
 from fhejax.compiler.fitting.curves import Curve
-from fhejax.compiler.fitting.intervals import Interval, by_channel, by_entry, interval, sampled
+from fhejax.compiler.fitting.intervals import LARGE, Interval, by_channel, by_entry, interval, sampled
 from fhejax.compiler.fitting.kinks import as_maxima
 from fhejax.compiler.fitting.minimax import MAX_DEGREE, Survey, fit_at, survey
 from fhejax.compiler.fitting.outliers import decided, with_decided
@@ -32,15 +34,27 @@ from fhejax.compiler.fitting.refusals import (
     refusal,
 )
 from fhejax.compiler.fitting.steps import Steps
-from fhejax.compiler.fitting.tracked import EXACT, FITTED, PERTURBED, Tracked, capped, constant
+from fhejax.compiler.fitting.tracked import EXACT, FITTED, PERTURBED, Tracked, capped, constant, distinct
 from fhejax.compiler.fitting.tracking import RangeTracker
 from fhejax.compiler.ir import hints
 from fhejax.compiler.ir.source import where
 from fhejax.compiler.ops.ranges import Ball
 from fhejax.errors import RangeError
 
-_GENTLE = 7  # a degree that grows slowly beyond its interval
+# Of the widest interval, on a large sampled array after a fit. A bootstrap errs in every entry by a share of that.
+_FAINTEST = 2.0**-10
+_CROWDED = 4  # times finer, for a relu whose arguments all lie at its kink
+_SQUARE_NOISE = 18  # in bits over the scale's last one, in the worst slot of the largest ring
 _NARROWEST = 2.0**30  # over the scale: the width below which scaling an entry up would show its noise
+
+
+def series_levels(params: Parameters | None) -> int:
+    """The most levels for a long series, which a bootstrap cannot split. A linear step takes one on each side of it.
+
+    Its powers also multiply the noise of its first square by the square of its degree.
+    """
+    depth, bits = (params.depth, params.scale_bits) if params else (FAST.depth, FAST.scale_bits)
+    return min(depth - 2, (bits - _SQUARE_NOISE) // 2)
 
 
 class Fitter:
@@ -53,6 +67,9 @@ class Fitter:
         scale = min(compilation.params.scales) if compilation.params else 2.0**40
         self.scaling = scaling_of(compilation)
         self._least_width = _NARROWEST / scale if self.scaling.allowed else math.inf
+        self._faintest = _FAINTEST * (compilation.params is None or compilation.params.bootstraps)
+        self._levels = series_levels(compilation.params)
+        self.longest = 0  # the most levels that a long series has taken
         self.steps = Steps(tracker, share or kink_share, self.emit)
         self.notes: collections.Counter[str] = collections.Counter()
         self.curves: dict[str, Curve] = {}
@@ -120,6 +137,8 @@ class Fitter:
         if known.all() and _is_mixed(base):
             return with_decided(self.tracker, base, node, None)
         least = math.inf if self.aim.absolute else self._least_width
+        if base.runs is not None and math.prod(base.shape) >= LARGE and len(distinct(base.runs)) > 1:
+            least = max(least, self._faintest * float(np.ptp(span.hull)))
         if known.all() or (parts := by_entry(base, node, self.margin, known, least)) is None:
             return self._on(base, node, self._roomiest(base, node, span), floor)
         self.scaling.used = True
@@ -173,19 +192,15 @@ class Fitter:
         if kinked and (self.aim.share is None or jumps):
             visibility.check(base, node, span, self.steps.warnings)
         if kinked and not (node.is_singular or jumps) and base.runs is None and np.any(base.error):
-            if gentle := self.aim.fits(
-                node, span, floor, None, _GENTLE
-            ):  # as where it hardly reaches its kink
-                return emitted(tables.series(span, surveys, gentle, base.shape))
             # Noise gathers along a chain of fits, and a kink's polynomial explodes just beyond its ends.
-            span = span.with_room()
+            span = span.with_room(self.aim.least_degree(node, surveys, span.is_shared))
             surveys = [survey(node, *row, floor) for row in span.rows.tolist()]
         error = self.tracker.error(base) if floor == 0 else None
         if fits := self.aim.fits(node, span, floor, error, cheap_degree(node, kinked)):
             return emitted(tables.series(span, surveys, fits, base.shape))
         if not is_last:
             return None
-        if method := self.aim.iteration(node, span):
+        if method := self._long_relu(base, node, span) or self.aim.iteration(node, span):
             return emitted(method)
         if result := self._power(base, node, span):
             return result
@@ -194,6 +209,16 @@ class Fitter:
         cause = f"needs a degree above {MAX_DEGREE} on {span}, or has a pole there"
         cure = f"{DECLARE}. Or allow a larger error, with atol= or fhe.approximate(f, degree=)"
         raise refusal(node, cause, cure, OutOfReach)
+
+    def _long_relu(self, base: Tracked, node: Chain, span: Interval) -> methods.Method | None:
+        """For a large array. It is finer where many arguments crowd at the kink, as in a pool: those errors add up."""
+        if node is not RELU or math.prod(base.shape) < LARGE:
+            return None
+        reach, share = self.aim.relu_target(span)
+        crowd = 0.0 if base.runs is None else np.mean(np.abs(base.runs[EXACT]) < 2 * share * reach)
+        if method := methods.long_relu(reach, share, self._levels, share / (1 + _CROWDED * crowd)):
+            self.longest = max(self.longest, method.levels)
+        return method
 
     def _is_pushed(self, base: Tracked, node: Chain, span: Interval) -> bool:
         """Whether it may be only the errors of earlier fits that stretch the interval to a pole."""

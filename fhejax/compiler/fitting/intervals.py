@@ -55,11 +55,10 @@ class Interval:
         """Whether all entries have one interval."""
         return not any(map(np.ptp, self.ends))
 
-    def with_room(self) -> "Interval":
-        """A little wider at both ends, for the noise."""
-        return dataclasses.replace(
-            self, rows=self.rows + np.ptp(self.rows, axis=1)[:, None] * [-_ROOM / 2, _ROOM / 2]
-        )
+    def with_room(self, degree: int) -> "Interval":
+        """A little wider at both ends, for the noise. A polynomial of low degree holds that far beyond them anyway."""
+        room = max(_ROOM - (2 * max(degree, 1)) ** -2, 0) / 2
+        return dataclasses.replace(self, rows=self.rows + np.ptp(self.rows, axis=1)[:, None] * [-room, room])
 
     def __str__(self) -> str:
         low, high = map(np.ravel, self.ends)

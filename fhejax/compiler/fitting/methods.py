@@ -10,10 +10,12 @@ import numpy as np
 from fhejax._jax import is_traced
 from fhejax.circuits import series
 from fhejax.compiler.analysis.channels import pooled
-from fhejax.compiler.fitting.minimax import HEADROOM, sign_stages
+from fhejax.compiler.fitting.minimax import HEADROOM, relu_series, sign_stages
 from fhejax.compiler.ir import hints
 
 MIN_TOLERANCE = 2.0**-40  # relative
+_LONG_DEGREES = 383, 511, 767, 1023, 1535, 2047  # of a relu's single series
+_LENIENCE = 1.9  # below the factor by which the search for `atol` refines a share that was too coarse
 _MOST_LIMITS = 1 << 15  # entries. A larger result has limits by channel, since each would be stored.
 
 
@@ -24,7 +26,7 @@ class Method:
     run: Callable[..., Any]
     error: Any
     text: str
-    levels: int = 0  # of an iteration
+    levels: int = 0  # of an iteration, or of a long series
 
 
 def compact(array: np.ndarray) -> np.ndarray:
@@ -77,6 +79,25 @@ def described(stages: Sequence[np.ndarray], more: int = 0) -> str:
     """For the summary, with so many `more` levels."""
     levels = sum((len(stage) - 1).bit_length() for stage in stages) + more
     return f"degrees {', '.join(str(len(stage) - 1) for stage in stages)} composed, in {levels} levels"
+
+
+def long_relu(reach: Any, share: float, levels: int, wished: float) -> Method | None:
+    """As `relu`, by one series of at most so many levels. It takes twice the products, and about four levels fewer.
+
+    It is the shortest that keeps to the `wished` share, or else the longest, unless that is far from `share`.
+    """
+    fit = None
+    for fit in (relu_series(degree) for degree in _LONG_DEGREES if degree.bit_length() <= levels):
+        if fit.error <= wished:
+            break
+    if fit is None or fit.error > _LENIENCE * share:
+        return None
+    # A gain for each entry would take a plaintext for each coefficient. The next linear step takes it instead.
+    inner, outer = (1.0, reach) if np.ndim(reach) else (reach, None)
+    limits = -fit.error * inner, (1 + fit.error) * inner
+    series = polynomial(fit.coefficients * inner, (-reach, reach), limits, fit.error * reach, 0.5)
+    run = series.run if outer is None else lambda x: series.run(x) * outer
+    return dataclasses.replace(series, run=run, levels=(len(fit.coefficients) - 1).bit_length())
 
 
 def relu(reach: Any, share: float) -> Method:

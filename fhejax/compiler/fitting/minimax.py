@@ -19,6 +19,12 @@ HEADROOM = 1 + 2.0**-10  # between two stages of a sign, for the noise
 # A stage dips, far from zero, as low as it is at the start of its interval. From a smaller start the dips would be
 # lost in rounding and noise, and the stage would be hardly any steeper.
 _LEAST_START = 2.0**-13
+# A long series holds this far, since it would explode between the end of its interval and where a guard can tell.
+_BEYOND = 1 + 2.0**-14
+_FINE, _BLUR = (
+    1 << 15,
+    0.3,
+)  # steps in the angle for a long series; the width of its weight's peak, times its degree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,6 +49,15 @@ class Survey:
         """The largest slope on [-1, 1], and how far along it is, from 0 to 1."""
         slopes = np.abs(np.diff(self.values)) / np.maximum(np.diff(self.points), 1e-9)
         return float(slopes.max()), float(self.points[slopes.argmax()] + 1) / 2
+
+    @functools.cached_property
+    def tails(self) -> np.ndarray:
+        """By degree: about the error of truncating the series."""
+        return np.cumsum(np.abs(self.series[:0:-1]))[::-1] * _BETWEEN
+
+    def least_degree(self, tolerance: float) -> int:
+        """From which a fit may be within `tolerance`. The best is only a few times better than the truncated series."""
+        return int(np.count_nonzero(self.tails > 4 * tolerance))
 
     def change(self, step: float) -> float:
         """The most that a monotone chain changes over `step`. At a root that is far less than its slope suggests."""
@@ -103,13 +118,9 @@ def _zeros(node: Chain, grid: np.ndarray, steps: dict[Chain, np.ndarray]) -> tup
 @functools.lru_cache(maxsize=256)
 def fit_within(found: Survey, tolerance: float, limit: int) -> Fit | None:
     """A polynomial within `tolerance` that takes the fewest levels, if one has a degree up to `limit`."""
-    # By degree: about the error of truncating.
-    tails = np.cumsum(np.abs(found.series[:0:-1]))[::-1] * _BETWEEN
-    degree = int(np.count_nonzero(tails > tolerance))
-    # The best polynomial is a few times better than the truncated series, which can save a level.
+    least, degree = found.least_degree(tolerance), int(np.count_nonzero(found.tails > tolerance))
     for lower in (2**bits - 1 for bits in range(1, 9)):
-        near = lower < degree and lower <= limit and tails[lower] <= 4 * tolerance
-        if near and (fit := fit_at(found, lower)).error <= tolerance:
+        if least <= lower < degree and lower <= limit and (fit := fit_at(found, lower)).error <= tolerance:
             return fit
     for candidate in (degree, 2 ** degree.bit_length() - 1):
         if candidate <= limit and (fit := _measured(found, found.series[: candidate + 1])).error <= tolerance:
@@ -164,6 +175,27 @@ def _remez(basis: np.ndarray, values: np.ndarray, start: np.ndarray) -> np.ndarr
         except np.linalg.LinAlgError:
             break
     return best
+
+
+@functools.cache
+def relu_series(degree: int) -> Fit:
+    """A relu on [-1, 1], by least squares with the weight 1 / |t|. It has no odd term but the first.
+
+    An argument may spread over any share of its interval, and that weight counts all such scales alike. So errors
+    cancel in a sum, where those of a truncated series add up near the kink. The largest is not far above the least
+    possible, and unlike that one's they fade away from the kink.
+    """
+    sizes = np.abs(np.cos(np.linspace(0, np.pi, _FINE + 1)))
+    weights, even = 1 / (sizes + _BLUR / degree), np.arange(0, degree + 1, 2)
+    moments, wanted = (scipy.fft.dct(x, 1) for x in (weights, weights * sizes / 2))
+    gram = (moments[even[:, None] + even] + moments[np.abs(even[:, None] - even)]) / 2
+    series = np.zeros(even[-1] + 1)
+    series[even] = scipy.linalg.solve(gram, wanted[even], assume_a="pos")
+    error = np.abs(np.fft.rfft(series, 2 * _FINE).real - sizes / 2).max()
+    values = _BEYOND * chebval(chebpts1(len(series)) / _BEYOND, series)
+    series[even] = scipy.fft.dct(values)[even] / len(series)
+    series[:2] = series[0] / 2, 0.5
+    return Fit(series, _BETWEEN * float(error))
 
 
 @functools.lru_cache(maxsize=64)

@@ -188,8 +188,12 @@ class _Search:
         yield from filter(None, (self._priced(chains[bits]) for bits in sorted(chains)[::-4][::-1]))
 
     def _scale_bits(self, ring: int) -> int:
-        """The scale that about meets the target. Errors grow with the ring degree."""
-        least = MIN_SCALE_BITS if self.options.atol else DEFAULT_SCALE_BITS
+        """The scale that about meets the target. Errors grow with the ring degree.
+
+        A long series is made for the default scale. Below it, noise could burst it, which no estimate would show.
+        """
+        may_fall = self.options.atol and not self.compilation.workspace.get("series_levels")
+        least = MIN_SCALE_BITS if may_fall else DEFAULT_SCALE_BITS
         if not self.error or math.isinf(self.atol):
             return least
         growth = 4 if self.room and self.options.atol else 1  # of the error, with retrained weights
