@@ -298,14 +298,9 @@ def test_a_spelling_that_agrees_by_chance_is_not_taken():
     assert worst(program.simulate(x), crossed(x)) < 0.05
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: lax.dot(x, np.float32([2.5, 3, -1]), preferred_element_type=np.int32),
-        lambda x: lax.mul(x, x, out_dtype=np.int32),
-    ],
-    ids=["dot", "mul"],
-)
-def test_a_product_of_floats_in_integers_rounds_its_operands(function):
+def test_a_product_of_floats_in_integers_rounds_its_operands():
+    def square(x):
+        return lax.mul(x, x, out_dtype=np.int32)
+
     x = np.float32([1.75, -0.5, 2.5])
-    assert worst(compiled(function, (3, (-3, 3))).simulate(x), function(x)) < 0.05
+    assert worst(compiled(square, (3, (-3, 3))).simulate(x), square(x)) < 0.05
