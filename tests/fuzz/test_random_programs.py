@@ -45,11 +45,13 @@ def test_programs_without_fits_are_exact(seeds):
     run("exact", seeds, checks.passes_the_checkers, vacuous=0.05)
 
 
+@pytest.mark.any_jax
 @pytest.mark.parametrize("seeds", batches(4, 6, 1))
 def test_every_stage_round_trips_through_text(seeds):
     run("exact", seeds, checks.round_trips_through_text)
 
 
+@pytest.mark.any_jax
 @pytest.mark.parametrize("seeds", batches(4, 14, 1))
 def test_shallow_programs_run_encrypted(seeds):
     run("shallow", seeds, checks.runs_encrypted, refused=0.4)  # for the ring's depth of 3
@@ -106,6 +108,7 @@ def test_the_command_prints_a_tally(capsys):
     assert capsys.readouterr().out == "# 2 right\n"
 
 
+@pytest.mark.any_jax
 @pytest.mark.parametrize(
     "seeds",
     [range(20, 26), pytest.param((*range(12, 20), *range(34, 38)), marks=pytest.mark.slow)],
