@@ -327,3 +327,16 @@ def test_an_earlier_error_that_flips_a_step_shows():
     with pytest.warns(RuntimeWarning, match="arguments are earlier results"):
         program = compiled(lambda y: y > 0.5, spec, params=LONG, atol=1e-5, pipeline=SCHEDULE)
     assert program.estimated_error >= 1
+
+
+def test_the_noise_of_a_large_value_is_not_set_against_a_small_one_in_another_sample():
+    """Together they would cross the pole. A layer norm has both in one slot, where the outlying token moves about."""
+
+    def function(x):
+        return jax.lax.rsqrt((1e5 * x) ** 2)
+
+    rows = np.where(np.eye(4), 1e-3, 2e-6)
+    params, pipeline = fhe.Parameters(slots=64, scale_bits=36, depth=24, insecure=True), SCHEDULE
+    program = compiled(function, fhe.Encrypted(4), params=params, pipeline=pipeline, calibrate=rows)
+    error = np.abs(program.simulate(rows, noise=np.random.default_rng(0)) - function(rows)).max()
+    assert error < program.estimated_error < 100 * error

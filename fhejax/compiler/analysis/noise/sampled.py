@@ -78,7 +78,7 @@ class SampledWalk(Walk):
         return self._seen[var] if var in self._seen else super().values(var)
 
     def reach(self, var: Var) -> tuple[np.ndarray, np.ndarray]:
-        return self._seen[var].min(axis=(0, 1)), self._seen[var].max(axis=(0, 1))
+        return self._seen[var][:, 0], self._seen[var][:, 0]
 
     def pattern(self, shape: tuple[int, ...]) -> np.ndarray:
         """Partly alike in all slots, for a later sum, and partly at random, for a later difference."""

@@ -139,18 +139,21 @@ class Walk(abc.ABC):
 
     @abc.abstractmethod
     def reach(self, var: Var) -> tuple[np.ndarray, np.ndarray]:
-        """The lowest and the highest value of each slot."""
+        """The lowest and the highest value of each slot. They broadcast to `[scenes, *shape]`."""
 
     def enter_fit(self, start: Var, errors: np.ndarray) -> None:
-        """Note how far these errors can take a fit's argument past the ends of its interval, in widths."""
+        """Note how far these errors can take a fit's argument past the ends of its interval, in widths.
+
+        Each scene's values meet only its own errors, since a small value does not have the noise of a large one.
+        """
         squares, brought = self.spread(errors, real=True)
-        noise = TAIL * np.sqrt(squares.max(axis=0))
+        noise = TAIL * np.sqrt(squares)
         self._shifts[start] = np.array([x.max() for x in (noise, *brought)])
         noise = noise + sum(x for x, kind in zip(brought, self.brought, strict=True) if kind is brought_noise)
         noise, least, most, low, high = slots.aligned(noise, *self.reach(start), *self.fits.interval(start))
         beyond = np.stack(
             np.broadcast_arrays(low - np.maximum(least, low) + noise, np.minimum(most, high) + noise - high)
-        )
+        ).max(axis=1)
         self._beyond[start] = np.where(low < high, np.maximum(beyond, 0) / (high - low), 0)
 
     def overshoot(self, var: Var) -> list[Term]:
