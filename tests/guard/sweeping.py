@@ -16,7 +16,7 @@ from fhejax.compiler.analysis import costs
 from fhejax.compiler.analysis.guard_plan import plan
 from fhejax.compiler.analysis.simulate import run_clear
 from fhejax.compiler.ir import hints, slots
-from fhejax.compiler.ir.state import fixed_top
+from fhejax.compiler.ir.state import fixed_top, states
 from fhejax.errors import RangeError
 from fhejax.frontend.guards import of_result
 from tests.support import client, worst
@@ -191,13 +191,19 @@ def sweep(case, run, points=8, steps=24):
 def estimated_cost(program):
     """The compiler's estimate of a call's work, with the guard's own products and rescales priced as it prices any."""
     schedule, params = program.compilation.schedule, program.interface.params
-    top = fixed_top(schedule)
-    guard = 0.0
+    top, known, guard = fixed_top(schedule), states(schedule), 0.0
+    levels = {eqn.outvars[0]: eqn.params.get("level") for eqn in schedule.jaxpr.eqns}
+
+    def product(level):
+        gadget = params.gadget(level)
+        return 1.4 * (len(gadget.digits) + 2) * len(gadget.qp) + 3.5 * len(gadget.q)
+
     for probe in {probe for total in plan(schedule) for probe, _ in total.terms}:
         products = probe.check.products + probe.doublings - probe.check.shared
         work = 2.6 * len(params.basis(probe.level + probe.own_levels))  # scaling or lowering it, and the sum
-        for gadget in map(params.gadget, range(probe.level + 1, probe.level + 1 + products)):
-            work += 1.4 * (len(gadget.digits) + 2) * len(gadget.qp) + 3.5 * len(gadget.q)
+        work += sum(map(product, range(probe.level + 1, probe.level + 1 + products)))
         work = work if probe.own_levels else 0.3 * len(params.basis(probe.level))
+        if known[probe.var].components == 3:  # the program itself relinearizes only a later sum
+            work += product(levels[probe.var])
         guard += work * probe.turns * slots.stack_size(probe.var.aval)
     return costs.cost(schedule, params, top) + guard * params.n * math.log2(params.n)
