@@ -62,6 +62,7 @@ def test_terms_whose_signs_an_input_can_align_add_up():
 EQUAL_WEIGHTS = {
     "diagonals": (lambda x: jnp.concatenate([2 * x.sum()[None], x[1:]]), (64,), contextlib.nullcontext),
     "a stencil": (lambda x: x @ np.tile(uniform(8), (256, 1)), (2, 256), by_axes),
+    "items": (lambda x: jnp.sum((x @ (uniform(8, 8) / 2e5)) ** 2), (1024, 8), by_axes),
     "terms": (lambda x: sum(row * uniform(64) for row in x), (100, 64), contextlib.nullcontext),
 }
 

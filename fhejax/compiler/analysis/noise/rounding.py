@@ -7,7 +7,7 @@ import collections
 import math
 import zlib
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,75 +17,48 @@ from fhejax.compiler.ir import slots
 from fhejax.compiler.ir.primitives import material_p
 from fhejax.compiler.ir.stencils import Stencil
 
-_SUMMING = {*slots.ADDITIVE, slots.rotate_p, slots.fold_p, slots.take_p, slots.rescale_p, slots.relinearize_p}
+_PRODUCTS = (slots.adjust_p, slots.multiply_plain_p, slots.linear_p, slots.transform_p)
 
 
-class Factor(NamedTuple):
-    """Equal ones have one `name`, and meet so many `slots` in all. A `number` is real, and in every slot."""
+class Plaintext(NamedTuple):
+    """Equal ones have one `name`, and each of their slots has so many `uses`. A `number` is real, and in every slot."""
 
     name: int
     number: float | None
-    period: int
-    slots: int
+    uses: float
 
 
-class Plaintexts:
-    """Which of a program's are equal, by the results of the equations that use them.
+def plaintexts(compilation: Compilation, eqns: Sequence[JaxprEqn]) -> dict[Var, Plaintext]:
+    """The clear operand of each product, by its result."""
+    materials = (e for e in compilation.jaxpr.eqns if e.primitive is material_p)
+    arrays = {e.outvars[0]: compilation.materials.get(e.params["name"]) for e in materials}
+    found, uses = {}, collections.defaultdict[Hashable, float](float)
+    for eqn in (eqn for eqn in eqns if eqn.primitive in _PRODUCTS):
+        result, clear = eqn.outvars[0], eqn.invars[-1]
+        number, content, size = 1.0 if eqn.primitive is slots.adjust_p else None, None, 1
+        if eqn.primitive is slots.multiply_plain_p:
+            number = _number(arrays.get(clear))
+        if number is None:
+            array, stencil = arrays.get(clear), eqn.params.get("stencil")
+            content = clear if array is None else zlib.crc32(np.ascontiguousarray(array).data)
+            size = math.prod(distinct_slots(stencil)) if stencil else clear.aval.shape[-1]
+        key = *map(eqn.params.get, ("level", "down", "pending", "stencil")), number, content, size
+        found[result] = key, number
+        uses[key] += result.aval.size / size
+    names = {key: k for k, key in enumerate(uses)}
+    return {var: Plaintext(names[key], number, uses[key]) for var, (key, number) in found.items()}
 
-    `factors` has those that multiply slot by slot. For each clear operand of a sum of products, `repeats` tells how
-    many terms have it in the sum which that joins.
-    """
 
-    def __init__(self, compilation: Compilation, eqns: Sequence[JaxprEqn]) -> None:
-        materials = (e for e in compilation.jaxpr.eqns if e.primitive is material_p)
-        self._arrays = {e.outvars[0]: compilation.materials.get(e.params["name"]) for e in materials}
-        self.factors, self.repeats = self._factors(eqns), self._repeats(eqns)
+def distinct_slots(stencil: Stencil) -> tuple[int, int]:
+    """After how many ciphertexts of its result the same plaintexts come again, and after how many slots."""
+    return stencil.items[1] * stencil.blocks[1], min(stencil.period, stencil.target.period)
 
-    def _content(self, var: Var) -> Hashable:
-        array = self._arrays.get(var)
-        return var if array is None else zlib.crc32(np.ascontiguousarray(array).data)
 
-    def _number(self, var: Var) -> float | None:
-        if (array := self._arrays.get(var)) is None or np.iscomplexobj(array):
-            return None
-        first = float(np.ravel(array)[0])
-        return first if math.isfinite(first) and np.all(array == first) else None
-
-    def _factors(self, eqns: Sequence[JaxprEqn]) -> dict[Var, Factor]:
-        found, met = {}, collections.Counter[Hashable]()
-        for eqn in (eqn for eqn in eqns if eqn.primitive in (slots.adjust_p, slots.multiply_plain_p)):
-            number = 1.0 if eqn.primitive is slots.adjust_p else self._number(eqn.invars[1])
-            content, period = (
-                (self._content(eqn.invars[1]), eqn.invars[1].aval.shape[-1]) if number is None else (None, 1)
-            )
-            key = *map(eqn.params.get, ("level", "down", "pending")), number, content, period
-            found[eqn.outvars[0]] = key, number, period
-            met[key] += eqn.outvars[0].aval.size
-        names = {key: k for k, key in enumerate(met)}
-        return {
-            var: Factor(names[key], number, period, met[key]) for var, (key, number, period) in found.items()
-        }
-
-    def _repeats(self, eqns: Sequence[JaxprEqn]) -> dict[Var, list[int]]:
-        sums: dict[Var, Var] = {}
-
-        def operands(eqn: JaxprEqn) -> list[Hashable]:
-            if eqn.primitive is slots.weighted_sum_p:
-                return [abs(weight) for weight in eqn.params["weights"]]
-            return (
-                [self._content(eqn.invars[1])] if eqn.primitive in (slots.linear_p, slots.transform_p) else []
-            )
-
-        for eqn in reversed(eqns):
-            end = sums.setdefault(eqn.outvars[0], eqn.outvars[0])
-            if eqn.primitive in _SUMMING:
-                sums.update(dict.fromkeys(slots.ciphertexts(eqn.primitive, eqn.invars), end))
-        keys = {
-            eqn.outvars[0]: [(sums[eqn.outvars[0]], eqn.params.get("level"), x) for x in operands(eqn)]
-            for eqn in eqns
-        }
-        counts = collections.Counter(key for own in keys.values() for key in own)
-        return {var: [counts[key] for key in own] for var, own in keys.items() if own}
+def _number(array: Any) -> float | None:
+    if array is None or np.iscomplexobj(array):
+        return None
+    first = float(np.ravel(array)[0])
+    return first if math.isfinite(first) and np.all(array == first) else None
 
 
 def equal_diagonals(offsets: Sequence[int], diagonals: np.ndarray | None) -> list[list[int]]:

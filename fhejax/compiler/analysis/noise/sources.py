@@ -12,7 +12,7 @@ import numpy as np
 from fhejax._jax import JaxprEqn, Var
 from fhejax.circuits.bootstrapping import LEAST_BOUND, bootstrap_bias, bootstrap_curvature, bootstrap_noise
 from fhejax.ckks.parameters import Parameters
-from fhejax.compiler.analysis.noise.rounding import Plaintexts, equal_diagonals, equal_taps
+from fhejax.compiler.analysis.noise.rounding import distinct_slots, equal_diagonals, equal_taps, plaintexts
 from fhejax.compiler.analysis.noise.series import profile
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir import loops, slots
@@ -87,7 +87,7 @@ class Sources:
         values = (eqn.outvars[0] for eqn in self.eqns if eqn.primitive is not slots.output_p)
         self.largest = max((var.aval.size for var in values), default=1)  # in slots
         self._inputs, self._states = compilation.inputs, states(compilation)
-        self._plaintexts, self._equal = Plaintexts(compilation, self.eqns), dict[Var, Any]()
+        self._plaintexts, self._equal = plaintexts(compilation, self.eqns), dict[Var, Any]()
         self._has_bootstraps = has_bootstraps(compilation)
         self._periods = {eqn.outvars[0]: eqn.outvars[0].aval.shape[-1:] for eqn in self.eqns}
         for eqn in (eqn for eqn in reversed(self.eqns) if eqn.primitive in _ANY_PERIOD):
@@ -183,10 +183,10 @@ class Sources:
             sets = self._equal[var]
         else:
             return []
-        terms = list(zip(eqn.invars, errors * np.sqrt(self._plaintexts.repeats[var]), strict=False))
+        terms = list(zip(eqn.invars, errors, strict=False))
         count += sum(len(offsets) * (len(offsets) - 1) for offsets in sets)
         most = math.sqrt(count * alike) * math.hypot(*(size(x) * error for x, error in terms))
-        if most <= _SLIGHT * self.sizes.rescale / scale:
+        if self._is_slight(most, var):
             return [(most, shape)]
         squares = functools.reduce(plus, (np.square(np.abs(value(x)) * error) for x, error in terms))
         total = _gathered(eqn, squares)
@@ -200,7 +200,30 @@ class Sources:
                 + _rolled(x.imag, offsets) ** 2
                 - _rolled(squares, offsets)
             )
-        return [(np.sqrt(np.abs(total)), shape)]
+        sizes = np.sqrt(np.abs(total))
+        return [(sizes, shape)] if self._uses(var) <= 1 else self._shared(eqn, sizes, shape, value)
+
+    def _uses(self, var: Var) -> float:
+        """How often a later sum may meet the same error of a plaintext. A bootstrap's noise covers that."""
+        return 1 if self._has_bootstraps or var not in self._plaintexts else self._plaintexts[var].uses
+
+    def _is_slight(self, error: float, var: Var) -> bool:
+        """Over its uses such an error adds up as it is, and noise only as squares."""
+        return error * math.sqrt(self._uses(var)) <= _SLIGHT * self.sizes.rescale / self.sizes.scale
+
+    def _shared(self, eqn: JaxprEqn, sizes: Any, shape: Shape, value: Callable[[Var], Any]) -> list[Term]:
+        """The errors of a linear map whose plaintexts serve several slots each. They are as alike as those are.
+
+        Half of the mean square is drawn for each, and half for all, with the sign of the slots that it comes from.
+        """
+        var, sizes = eqn.outvars[0], sizes * math.sqrt(0.5)
+        signed = np.copysign(sizes, _gathered(eqn, np.real(value(eqn.invars[0]))))
+        stencil = eqn.params.get("stencil")
+        count, period = distinct_slots(stencil) if stencil else (1, shape[-1])
+        if count > 1:  # each turns the draw in its own way
+            turns = np.exp(2j * np.pi * np.random.default_rng(0).random((count, period)))
+            signed = signed * np.tile(turns, (shape[0] // count, shape[-1] // period))
+        return [(sizes, shape), (signed, (*(1,) * (len(shape) - 1), period), self._plaintexts[var].name)]
 
     def _of_factor(self, eqn: JaxprEqn, value: Callable[[Var], Any], size: Callable[[Var], float]) -> Term:
         """A rounded factor errs alike wherever it is used, and the error has the sign of each value that it meets.
@@ -208,16 +231,15 @@ class Sources:
         A single number's is known once it has a scale. Many, such as 1 / 64, have none.
         """
         var, scale = eqn.outvars[0], self.sizes.scale
-        name, number, period, slots_met = self._plaintexts.factors[var]
+        name, number, _ = self._plaintexts[var]
+        period = eqn.invars[1].aval.shape[-1] if number is None else 1
         error = (math.sqrt(period / 6) if number is None else _WHOLE) / scale
         if number is not None and eqn.primitive is slots.multiply_plain_p and eqn.params["scale"]:
             own = eqn.params["scale"] / self.params.scales[eqn.params["level"]]
             error = min(abs(math.remainder(number * own, 1)) / own, error)
         error += FLOAT * (size(eqn.invars[1]) if number is None else abs(number))
         shape, most = (*(1,) * (var.aval.ndim - 1), period), size(eqn.invars[0]) * error
-        # A later sum may meet all of these with one sign, while noise adds up as squares. A bootstrap's covers that.
-        weight = 1 if self._has_bootstraps else math.sqrt(slots_met / period)
-        if most * weight <= _SLIGHT * self.sizes.rescale / scale:
+        if self._is_slight(most, var):
             return most, shape
         x = value(eqn.invars[0])
         if (
@@ -278,7 +300,7 @@ def _gathered(eqn: JaxprEqn, squares: np.ndarray) -> np.ndarray:
 def _rolled(x: np.ndarray, offsets: Sequence[int]) -> np.ndarray:
     period = x.shape[-1]
     counts = np.bincount(np.remainder(offsets, period), minlength=period)
-    return np.abs(np.fft.irfft(np.fft.rfft(x) * np.fft.rfft(counts), period)) if period > 1 else x * counts
+    return np.fft.irfft(np.fft.rfft(x) * np.fft.rfft(counts), period) if period > 1 else x * counts
 
 
 def plus(x: np.ndarray, y: np.ndarray) -> np.ndarray:
