@@ -13,15 +13,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fhejax._jax import JaxprEqn, Var
 from fhejax.circuits.bootstrapping import LEAST_BOUND
 from fhejax.compiler.analysis.bounds import EVEN_BITS, ZERO
 from fhejax.compiler.analysis.channels import pooled
 from fhejax.compiler.analysis.placement import NoPlacement, Vertex, place
+from fhejax.compiler.ir import slots
 from fhejax.compiler.ops.ranges import Ball
 
 # The smallest slot has about 19 bits. A loss above EVEN_BITS is mended if that takes no further bootstrap. These are
 # the loss that is mended at any price, and the most that the factors' own precision lets them mend.
 _RUINOUS, _MOST = 12, 28
+_LONG = 256  # coefficients
 
 
 class Evened(NamedTuple):
@@ -50,6 +53,19 @@ def place_evened(
             if worst > _RUINOUS or sum(nodes[i].size for i in other) <= sum(nodes[i].size for i in chosen):
                 return scaled, other, {i: _evened(balls[i]) for i in other if scaled[i].after}
     return nodes, chosen, {}
+
+
+def from_long_series(eqns: Sequence[JaxprEqn]) -> set[Var]:
+    """Values that are not worth evening, since a series has left as much noise in every slot as a bootstrap would.
+
+    Scaling a small slot up would only magnify that noise, which then spills into the other ciphertext of a pair.
+    """
+    found = set[Var]()
+    for eqn in eqns:
+        is_long = eqn.primitive is slots.series_p and len(eqn.params["coefficients"]) > _LONG
+        if is_long or (eqn.primitive in (slots.within_p, slots.add_plain_p) and eqn.invars[0] in found):
+            found.add(eqn.outvars[0])
+    return found
 
 
 def _sizes(ball: Ball) -> np.ndarray:

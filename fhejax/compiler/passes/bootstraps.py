@@ -17,7 +17,7 @@ from fhejax.compiler.analysis.depth import DRIFT, Demands, depth_of, too_large
 from fhejax.compiler.analysis.guard_checks import with_floors
 from fhejax.compiler.analysis.placed_loops import with_loops
 from fhejax.compiler.analysis.placement import NoPlacement, Vertex, needs
-from fhejax.compiler.analysis.uneven import place_evened
+from fhejax.compiler.analysis.uneven import from_long_series, place_evened
 from fhejax.compiler.compilation import Compilation
 from fhejax.compiler.ir import loops, slots
 from fhejax.compiler.ir.rewrite import Rewriter, rewrite
@@ -73,7 +73,8 @@ def bootstraps(compilation: Compilation) -> Compilation:
     eqns = [eqn for eqn in compilation.jaxpr.eqns if eqn.primitive in slots.DIALECT]
     index = {eqn.outvars[0]: i for i, eqn in enumerate(eqns)}
     found = bounds(compilation)
-    sizes, balls = list(map(found.magnitude, index)), list(map(found.balls.get, index))
+    sizes, noisy = list(map(found.magnitude, index)), from_long_series(eqns)
+    balls = [None if var in noisy else found.balls.get(var) for var in index]
     nodes: Sequence[Vertex] = [
         _node(compilation, params, eqn, index, size) for eqn, size in zip(eqns, sizes, strict=True)
     ]
