@@ -158,8 +158,11 @@ def _unrolled(pipeline: Pipeline, compilation: Compilation) -> Compilation:
     if not can_bootstrap:
         return rest.run(_on_one_chain(front, compilation))
     if "pack" in front.names and is_large_and_deep(compilation, _DEEPEST):
-        with contextlib.suppress(Error):  # a long chain may still be the more precise
+        try:
             return bootstrapped("a chain this deep would take far larger keys")
+        except Error:  # a long chain may still be the more precise, if there is one
+            if fitted_depth(compilation) > _HOPELESS:
+                raise
     best = None
     try:
         with contextlib.suppress(DepthError):
