@@ -13,8 +13,9 @@ from jax.interpreters import mlir
 pytest.importorskip("triton")
 
 from fhejax.kernels import conformance, launcher
-from fhejax.kernels.cases import Residues, cases
+from fhejax.kernels.cases import Residues, cases, corner_cases
 from fhejax.kernels.triton import backend, tuning
+from fhejax.ring.chunks import SCRATCH_BYTES
 
 
 def abstract(case):
@@ -106,6 +107,22 @@ def test_kernels_do_not_depend_on_the_level():
     assert set(variants(at_level(13))) == set(variants(at_level(3)))
     added = set(variants(at_level(14))) - set(variants(at_level(3)))  # a second digit
     assert {kernel.function.__name__ for kernel, _ in added} == {"rotated_products"}
+
+
+def test_a_long_batch_of_matrices_is_taken_in_chunks():
+    case = next(c for c in corner_cases(4096) if "three matrices of 3" in c.label)
+    x, diagonals, *rest = abstract(case)
+    many = jax.ShapeDtypeStruct((10_000, *diagonals.shape[1:]), diagonals.dtype)
+    transform, sizes = backend.IMPLEMENTATIONS[case.operation], []
+
+    def record(kernel, grid, operands, results, capability):
+        sizes.extend(8 * y.size for y in results)
+        return [jax.numpy.zeros(y.shape, y.dtype) for y in results]
+
+    with launcher.targeting(launcher.Target(90, record, True)):
+        result = jax.eval_shape(functools.partial(transform, **case.params), x, many, *rest)
+        assert result.shape[:-2] == (10_000, 2)
+        assert max(sizes) <= transform.scratch(x, many, *rest, **case.params) <= SCRATCH_BYTES
 
 
 @pytest.mark.slow

@@ -111,11 +111,13 @@ _matrices = _with_batch_axes(matrices.linear_transforms, 3, 5, 1, 4, scratch=mat
 def _with_matrix_axis(operands: Sequence[Any]) -> tuple[list[Any], bool]:
     """The operands' types for `_matrices`, and whether the last batch axis has become that of the matrices.
 
-    It does if only the diagonals vary along it. Those matrices then share their baby steps.
+    It does if only the diagonals vary along it. Those matrices then share their baby steps, and all their sums
+    are in memory at once. So a long axis stays a batch, which can be taken in chunks.
     """
     shapes, ranks = [x.shape for x in operands], (3, 4, 1, *[4] * (len(operands) - 3))
     along = [shape[-rank - 1 : -rank] for shape, rank in zip(shapes, ranks, strict=True)]
-    shared = bool(along[1]) and all(size in ((), (1,)) for size in (along[0], *along[2:]))
+    few = bool(along[1]) and along[1][0] <= tuning.MATRICES_TOGETHER
+    shared = few and all(size in ((), (1,)) for size in (along[0], *along[2:]))
     diagonals = shapes[1] if shared else (*shapes[1][:-4], 1, *shapes[1][-4:])
     if shared:
         shapes = [(*shape[: -rank - 1], *shape[-rank:]) for shape, rank in zip(shapes, ranks, strict=True)]

@@ -15,6 +15,7 @@ from fhejax.kernels.triton.plans import Arithmetic
 RING_DEGREES = tuple(2**log for log in range(12, 18))
 KEY_SLOTS = 16  # the key arguments of a kernel
 KEY_TARGETS = 8  # results of one launch, all but one of which take the place of a key
+MATRICES_TOGETHER = 8  # that share their baby steps. A bootstrap has at most four
 GIANTS_TOGETHER = 4  # in a batch, whose raised digits would otherwise take most of its memory
 
 # Data-centre chips run FP64 at half their FP32 rate; all others at 1/32 or less.
