@@ -104,7 +104,8 @@ def test_steps_that_often_follow_each_other_are_one_piece(monkeypatch):
     monkeypatch.setattr(pieces, "compile_ahead", lambda *work: launches.append(found := real(*work)) or found)
     for got, eager in zip(program(x, keys=keys), wanted, strict=True):
         assert np.array_equal(got.data, eager.data)
-    assert len(launches[-1]) < 40 and len(set(map(id, launches[-1].values()))) <= 5
+    steps = max(launches, key=len)  # the weights' pieces compile at the same time, and may finish last
+    assert 0 < len(steps) < 40 and len(set(map(id, steps.values()))) <= 5
 
 
 def traced(rebind, eqn, operands, changes):
