@@ -190,4 +190,4 @@ def _encoded(factor: Factor, params: Parameters, level: int, scale: float, times
     return encoded.replace(data=ring.multiply(encoded.data, special, basis=gadget.qp), scale=scale)
 
 
-_remembered = functools.lru_cache(maxsize=24)(_encoded)  # two periods' matrices, each under 1 GiB
+_remembered = functools.lru_cache(maxsize=14)(_encoded)  # two periods' matrices, each under 1 GiB

@@ -1,7 +1,9 @@
 """Compiling each operation on its own, as a piece. A piece depends on shapes alone, so programs share it."""
 
+import collections
 import concurrent.futures
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -152,9 +154,13 @@ def compile_ahead(work: Iterable[Job], device: Any) -> dict[int, jax.stages.Comp
     names = [name_on(job, device) for job in jobs]
     distinct = dict(zip(names, jobs, strict=True))
     ordered = sorted(distinct, key=lambda name: -len(distinct[name][1]))  # those with many keys take longest
-    compiled = {}
-    with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        results = pool.map(lambda name: _piece(distinct[name], device), ordered)
+    compiled, workers = {}, min(os.cpu_count() or 1, 16)
+    with concurrent.futures.ThreadPoolExecutor(workers) as pool:
+        futures = (pool.submit(_piece, distinct[name], device) for name in ordered)
+        queued = collections.deque(
+            itertools.islice(futures, 4 * workers)
+        )  # an exit waits for all that are queued
         for name in track(ordered, "Compiling"):
-            compiled[name] = next(results)
+            compiled[name] = queued.popleft().result()
+            queued.extend(itertools.islice(futures, 1))
     return {id(job[0]): compiled[name] for job, name in zip(jobs, names, strict=True)}

@@ -141,7 +141,7 @@ class Sharded:
 
         def placed(x: Any, mapped: bool, kept: bool) -> Any:
             if kept:  # keys and tables of diagonals are left to their operations, which may need only parts
-                return x if x.ndim == 4 and self.stacks is None else placement.held([x], None, mesh, None)
+                return x if x.ndim >= 4 and self.stacks is None else placement.held([x], None, mesh, None)
             return placement.place(x, by_batch if mapped else whole)
 
         given = list(map(placed, operands, task.mapped, lasting))
