@@ -291,7 +291,7 @@ def step(
 
     def run(x: Any) -> Any:
         t = within((x - threshold) * (1 / radius), -1, 1, hints.START, steep)
-        y = within(composed(t, stages), min(ends) - error, max(ends) + error, hints.RESULT)
+        y = within(composed(t, stages), min(ends) - error, max(ends) + error, hints.RESULT, steep)
         return within(y, -error, 1 + error, hints.DECIDED) if watched else y
 
     return Method(run, error, described(stages))

@@ -40,7 +40,7 @@ def _batch_within(operands: Any, axes: Any, **params: Any) -> tuple[Any, int]:
 
 
 # within[kind, steep](x, low, high): x, which lies between limits that broadcast to its shape. At the start of a fit,
-# `steep` tells where the fit magnifies errors most, from 0 at `low` to 1 at `high`.
+# `steep` tells where the fit magnifies errors most, from 0 at `low` to 1 at `high`. A step's result repeats it.
 within_p = _identity("within", _batch_within)
 # fitted[degree, gap, end](x): x, which is the argument of `fhe.approximate`'s function or, at the `end`, its result.
 fitted_p: Any = _identity("fitted", lambda xs, axes, **params: (fitted_p.bind(*xs, **params), axes[0]))

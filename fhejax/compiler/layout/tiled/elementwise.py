@@ -116,7 +116,11 @@ class _Arithmetic:
         stack, masked = self.emitter.settle(x, clean=True), bool(np.any(low > 0) or np.any(high < 0))
         ends = [clear.in_slots(end, x.tiling, masked) for end in np.broadcast_arrays(low, high)]
         limits = self.emitter.rewriter.material("limits", np.stack(ends))
-        return Tiled.of(x.tiling, stack._replace(x=slots.bind(slots.within_p, stack.x, limits, **params)))
+        # The zeros in the slots without an entry lie on a step's rise, which has multiplied their noise.
+        clean = stack.clean and not (params["kind"] == hints.RESULT and params["steep"])
+        return Tiled.of(
+            x.tiling, Stack(slots.bind(slots.within_p, stack.x, limits, **params), clean, stack.depth)
+        )
 
 
 RULES: dict[str, Callable[..., Tiled]] = {
