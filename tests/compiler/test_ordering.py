@@ -1,5 +1,7 @@
 """Sorting, rounding, look-ups and inverses give what JAX gives."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,11 +11,12 @@ from jax import lax
 import fhejax as fhe
 from fhejax.errors import RangeError, UnsupportedError
 from tests.compiler.fitting import SCHEDULE, fits
-from tests.support import cases, run_encrypted, uniform, worst
+from tests.support import by_axes, cases, run_encrypted, uniform, worst
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 slow = pytest.mark.slow
 ROOMY = fhe.Parameters(slots=256, scale_bits=50, depth=100, insecure=True)  # for simulation only
+FAST = fhe.preset("slots32768_scale40_fastboot")
 
 
 def compiled(function, *specs, calibrate=None, params=ROOMY, **options):
@@ -167,21 +170,59 @@ def test_the_position_of_the_largest_among_many(n, function):
 
 
 @slow
-def test_the_best_of_many_are_found_in_turn():
-    program = compiled(
-        lambda x: lax.top_k(x, 3)[1], reals(1100), params=fhe.preset("slots32768_scale40_fastboot")
-    )
-    assert "3 times" in fits(program)[0]
+def test_the_best_of_many_lie_in_the_best_blocks():
+    program = compiled(lambda x: lax.top_k(x, 3)[1], reals(1100), params=FAST)
+    assert "blocks of 16" in fits(program)[0] and program.estimated_error < 0.01
     for best in (
         {1099: 1, 17: 0.95, 18: 0.95},
-        {19: 1, 16: 0.98, 23: 0.96},  # in one block
         {900: 1, 901: 0.95, 3: 0.95, 4: 0.95},  # a block's second ties with an earlier block's first
         {8: 1, 500: 0.98, 40: 0.905, **{9 + i: 0.9 + 1e-4 * i for i in range(7)}},  # a blur behind the first
         dict.fromkeys(range(1100), 0),
+        *(  # all in one block, and the next blocks share their ranks
+            {19: 1, 16: 0.98, 23: 0.96, **{100 * i: 0.95 + 2.0**-9 * share * i for i in range(1, count)}}
+            for count, share in itertools.product((3, 4), (0.5, 0.99, 1.01))
+        ),
     ):
         x = uniform(1100) * 0.4 + 0.5
         x[list(best)] = list(best.values())
-        assert worst(program.simulate(x), np.argsort(-x, kind="stable")[:3]) <= 0.002
+        assert worst(program.simulate(x, noise=True), np.argsort(-x, kind="stable")[:3]) <= 0.002
+
+
+def test_a_late_position_alone_is_refused_in_a_long_row():
+    """Nothing would report that the entries before it are too close."""
+    with pytest.raises(UnsupportedError, match="only the first few positions"):
+        compiled(lambda x: lax.top_k(x, 3)[1][2], reals(3000))
+
+
+@slow
+def test_the_largest_of_many_takes_a_count_after_a_few_rounds():
+    program = checked(jnp.max, [reals(1000)], *crowded(1000), params=FAST)
+    assert "and counting" in fits(program)[0] and program.counts["bootstrap"] <= 7
+
+
+@slow
+def test_the_least_of_long_columns():
+    mask, low = np.arange(300)[:, None] % 7 > 0, np.array([0, 100.0])
+    columns = [(x + low,) for (x,) in crowded(300, 2)]
+    checked(lambda x: jnp.where(mask, x, 1e4).min(0), [reals((300, 2), low, low + 1)], *columns, params=FAST)
+
+
+@slow
+def test_the_largest_of_many_whole_numbers_is_exact():
+    drawn = np.random.default_rng(0).integers(-3, 12, (3, 700))
+    inputs = (drawn,), (0 * drawn - 3,), (drawn + 1,)
+    assert "no promise" not in str(fits(checked(jnp.max, [whole((3, 700), -3, 12)], *inputs, params=FAST)))
+
+
+def test_empty_slots_add_no_noise_to_a_sum_of_steps():
+    """Their zeros lie on the rise, which multiplies noise by the range over the gap."""
+    x = np.random.default_rng(0).integers(0, 2**16, 33)
+    params = fhe.Parameters(slots=64, scale_bits=40, depth=40, insecure=True)
+    with by_axes():
+        program = compiled(
+            lambda n: (n > 30000).astype(float).sum(), whole(33, 0, 2**16), params=params, atol=1e-4
+        )
+    assert abs(program.simulate(x, noise=True) - np.sum(x > 30000)) <= 1e-6
 
 
 def test_a_guard_says_which_gap_it_leaves_out():

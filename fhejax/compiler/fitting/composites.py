@@ -9,9 +9,11 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from fhejax._jax import JaxprEqn, Var
-from fhejax.compiler.fitting import grids, methods, steps
+from fhejax.compiler.fitting import chains, grids, methods, steps
+from fhejax.compiler.fitting.aims import cheap_degree
 from fhejax.compiler.fitting.fitter import Fitter
 from fhejax.compiler.fitting.intervals import by_channel
+from fhejax.compiler.fitting.minimax import HEADROOM, fit_within, sign_stages, survey
 from fhejax.compiler.fitting.refusals import DECLARE
 from fhejax.compiler.fitting.tracked import EXACT, Tracked, capped, constant
 from fhejax.compiler.ir import hints
@@ -27,6 +29,8 @@ from fhejax.compiler.raising.definitions import DefUse
 from fhejax.errors import RangeError
 
 _LAG = 256  # a costly method keeps a third of atol until the other fits are so many times finer
+_SIZE = chains.apply("max", chains.X, chains.negate(chains.X))
+_BLUR = 4  # a sign that rises from 0 to 1 along a concave curve leaves x sign(x) within a quarter of that width of |x|
 
 
 def by_method(fitter: Fitter, eqn: JaxprEqn, operands: Sequence[Tracked]) -> list[Tracked] | None:
@@ -49,7 +53,7 @@ class _Fits:
         self._source = source_info_util.current()
         self._name = called_function(self._source) or eqn.primitive.name
         self._text, self._promise, self._is_blurred = "", "", False
-        self.watched = False
+        self.watched, self.is_inner = False, eqn is not fitter.steps.equation
 
     def operand(self, index: int) -> Operand:
         v = self.operands[index].wide()
@@ -109,6 +113,22 @@ class _Fits:
 
     def step(self, x: Any, reach: float, width: float, tolerance: float, watched: bool = False) -> Any:
         return steps.step(reach, 0.0, width, (0.0, 1.0), tolerance, watched).run(x)
+
+    def size(self, x: Any, reach: float, tolerance: float) -> Any:
+        reach *= HEADROOM
+        found = survey(_SIZE, -reach, reach)
+        if (fit := fit_within(found, tolerance, cheap_degree(_SIZE, True))) is None:
+            return self.size_apart(x, reach, _BLUR * tolerance, tolerance)
+        limits = -fit.error, reach + fit.error
+        return methods.polynomial(fit.coefficients, (-reach, reach), limits, fit.error, 0.5).run(x)
+
+    def size_apart(self, x: Any, reach: float, width: float, tolerance: float) -> Any:
+        """One fit with the product, or a bound on the noise would join the sign's steepest slope with the largest x."""
+        radius = reach * HEADROOM
+        (*stages, last), error = sign_stages(gap := width / radius, tolerance / radius)
+        t = methods.within(x * (1 / radius), -1, 1, hints.START, (1 + gap / 2) / 2)
+        y = t * methods.composed(t, [*stages, last * radius])
+        return methods.within(y, 0, radius * (1 + error), hints.RESULT)
 
     def mean(self, total: Any, weight: Any, low: float, high: float, tolerance: float) -> Any:
         return methods.mean(total, weight, low, high, tolerance)

@@ -75,6 +75,7 @@ class Fits(Protocol):
     share: float
     # Whether a guard checks the gap. Its steps then belong on the very jumps, and ties trip it.
     watched: bool
+    is_inner: bool  # whether the equation is part of another method, as a softmax's rough maximum is
 
     def costly_share(self, width: float) -> float:
         """`share`, for a result of this range whose cost or noise doubles as its error halves. It is refined last."""
@@ -94,6 +95,12 @@ class Fits(Protocol):
 
     def step(self, x: Any, reach: float, width: float, tolerance: float, watched: bool = False) -> Any:
         """0 below -width and 1 above width, for |x| <= reach. In between, it trips a guard if `watched`."""
+
+    def size(self, x: Any, reach: float, tolerance: float) -> Any:
+        """|x|, for any |x| <= reach."""
+
+    def size_apart(self, x: Any, reach: float, width: float, tolerance: float) -> Any:
+        """|x|, for x = 0 and width <= |x| <= reach. In between it is less, but not below zero."""
 
     def mean(self, total: Any, weight: Any, low: float, high: float, tolerance: float) -> Any:
         """total / weight, which lies within [-1, 1], for a weight between these limits."""

@@ -17,10 +17,10 @@ from fhejax.compiler.layout.sparse import patterns
 from fhejax.compiler.ops import ranges, spellings
 from fhejax.compiler.ops.comparisons import on_booleans
 from fhejax.compiler.ops.composites import Fits, Operand, Result
-from fhejax.compiler.ops.ordering import extreme_position
+from fhejax.compiler.ops.ordering import extreme_position, extreme_value
 
 _FEW, _MAX_PAIRS = 32, 1 << 18
-_LARGE = 4096  # entries
+_LARGE, _MANY = 4096, 256  # entries of an array, and rivals for one result
 
 
 def _take(x: Any, indices: np.ndarray) -> Any:
@@ -116,13 +116,27 @@ def _along_axis(join: Callable[[Any, Any], Any], eqn: JaxprEqn, x: Any, axis: in
     return rivals[0]
 
 
+def _long_extremum(fits: Fits, eqn: JaxprEqn, x: Operand) -> list[Result] | None:
+    """Maxima that are fitted one by one lose the bound on their noise over many rounds."""
+    axes = eqn.params["axes"]
+    if fits.is_inner or math.prod(x.low.shape[axis] for axis in axes) <= _MANY:
+        return None
+    lined = x._replace(**{name: _lined_up(getattr(x, name), axes) for name in ("x", "low", "high", "error")})
+    result = extreme_value(fits, lined, eqn.primitive.name == "reduce_max")
+    return None if result is None else [result]
+
+
 def _extreme(primitive: str, text: Text, **fields: Any) -> Op:
     return Op(primitive, text, expansion=_extremum, contests=contests, **fields)
 
 
 register(
-    _extreme("reduce_max", spellings.reduction("reduce_max", "max"), range=ranges.monotone),
-    _extreme("reduce_min", spellings.reduction("reduce_min", "min"), range=ranges.monotone),
+    *(
+        _extreme(
+            f"reduce_{n}", spellings.reduction(f"reduce_{n}", n), range=ranges.monotone, method=_long_extremum
+        )
+        for n in ("max", "min")
+    ),
     _extreme("reduce_window_max", spellings.window("max", -np.inf, lax.max)),
     _extreme("reduce_window_min", spellings.window("min", np.inf, lax.min)),
 )
