@@ -44,7 +44,9 @@ class Noisy:
             value, owed = self._transformed(eqn, owed, *operands), 0.0
         elif owed and not _passes_noise(eqn):
             operands[0], owed = self._gaussians.added(operands[0], [(owed, operands[0].shape)]), 0.0
-        value = primitive.impl(*operands, **eqn.params) if value is None else value
+        # A plan reaches its offsets modulo the value's period, and noise has a longer one.
+        params = eqn.params | {"plan": None} if primitive is slots.linear_p else eqn.params
+        value = primitive.impl(*operands, **params) if value is None else value
         if primitive is slots.output_p:
             return value
         seen: dict[Var, Any] = dict(zip([*eqn.invars, var], [*operands, value], strict=True))
