@@ -386,7 +386,11 @@ def _positions(fits: Fits, x: Operand, rows: _Rows, ranks: np.ndarray) -> Result
         return Result(_first_few(fits, u, count, gap, size), 0, n - 1, fits.share, 0.0, True)
     require_room(u.size * n, "ranking so many entries", _FEWER)
     fits.describe("all pairs at once")
-    positions = _carried(fits, _ranks(fits, u, gap), ranks, np.arange(float(n)), fits.share / n)
+    if _BLOCK // 2 < n < _BLOCK and not fits.watched:  # a whole block is packed by axes, with far fewer keys
+        u = _padded(u, _BLOCK, 1 + 2 * gap)
+    positions = _carried(
+        fits, _ranks(fits, u, gap), ranks, np.minimum(np.arange(u.shape[-1]), n - 1.0), fits.share / n
+    )
     return Result(positions, 0, n - 1, fits.share, 0.0, True, confined=count == 1)
 
 
