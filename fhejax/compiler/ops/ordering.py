@@ -331,8 +331,11 @@ def _best_blocks(fits: Fits, u: Any, count: int, gap: float, size: int) -> tuple
     base = math.isqrt(many) + 1
     labels = np.stack([np.full(many, base), *np.divmod(np.arange(many), base)], -1) / base
     columns = jnp.concatenate([filling - blocks, np.broadcast_to(labels, (*least.shape, 3))], -1)
-    # One product that fills (0, 1) is the place for a bootstrap, whose error in `hot` would add up over all blocks.
-    picked = jnp.einsum("...jb,...bi->...ji", hot, columns) * (1 / (most * filling))
+    # A bootstrap's error in `hot` would add up over all blocks. So it is cleaned again for each column, where a
+    # bootstrap costs too much to follow. The sums fill (0, 1), where one is most precise.
+    middles = 0.5 + np.linspace(0, 2.0**-24, size + 3)  # equal ones would be merged
+    hot = fits.step(hot[..., None] - middles, 0.52, 0.48, gap / (256 * many))
+    picked = (hot * columns[..., None, :, :]).sum(-2) * (1 / (most * filling))
     rooms, weights, digits = jnp.split(
         fits.within(picked, -0.01, 1.0) * (most * filling), [size, size + 1], -1
     )
@@ -381,7 +384,7 @@ def _positions(fits: Fits, x: Operand, rows: _Rows, ranks: np.ndarray) -> Result
         and u.size * n > MOST_ENTRIES // 8
         and 2 * comparisons < n * n
     ):
-        require_room(u.size // n * comparisons, "ranking so many entries", _FEWER)
+        require_room(max(u.size // n * comparisons, u.size * count), "ranking so many entries", _FEWER)
         fits.describe(f"a tournament in blocks of {size}, and all pairs of the best {count} blocks")
         return Result(_first_few(fits, u, count, gap, size), 0, n - 1, fits.share, 0.0, True)
     require_room(u.size * n, "ranking so many entries", _FEWER)
