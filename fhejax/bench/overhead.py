@@ -29,6 +29,7 @@ from fhejax.serving.limits import Limits
 _CPU = "process_cpu_seconds_total"
 _ROUND_TRIP = "round trip, without encrypting and decrypting"
 _CALLS, _SECONDS = (3, 100), 5  # unless told: as many calls as take so long, within these counts
+_BRIEF = 1.0  # seconds
 
 
 def compare(
@@ -116,7 +117,7 @@ def _over_http(
 
         def timed_send(client: Client, entries: list[Any], session: Any) -> Any:
             sent = time.perf_counter()
-            last.update(entries=entries, answer=send(client, entries, session))
+            last.update(entries=entries, session=session, answer=send(client, entries, session))
             trips.append(time.perf_counter() - sent)
             return last["answer"]
 
@@ -128,19 +129,23 @@ def _over_http(
         (first,), _ = _timed(call, 1)
         before = serving.metrics(url)[_CPU]
         times, _ = _timed(call, repeats)
-        cpu = (serving.metrics(url)[_CPU] - before) / len(times)
+        del trips[0]
+        if max(times) < _BRIEF:  # again, one after another as bare calls are, so that caches are as warm
+            before, trips[:] = serving.metrics(url)[_CPU], []
+            _timed(lambda: timed_send(remote.client, last["entries"], last["session"]), repeats)
+        cpu = (serving.metrics(url)[_CPU] - before) / len(trips)
     return {
         "connecting, with the keys' upload": connecting,
         "first call, which loads the keys": first,
         "request bytes": len(dumps(last["entries"], compact=True)),
         "answer bytes": len(last["answer"].body),
         "end to end": statistics.median(times),
-        _ROUND_TRIP: statistics.median(trips[1:]),
+        _ROUND_TRIP: statistics.median(trips),
         "CPU time of the server": cpu,
     }, last.get("result")
 
 
-def _timed(call: Callable[[], None], repeats: int | None) -> tuple[list[float], float]:
+def _timed(call: Callable[[], Any], repeats: int | None) -> tuple[list[float], float]:
     """Each call's time on the clock, and their mean on the processor."""
     least, most = (repeats, repeats) if repeats else _CALLS
     times: list[float] = []

@@ -15,7 +15,7 @@ import prometheus_client
 from fastapi import APIRouter, Depends, FastAPI, Path, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import HTTPBearer
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -67,15 +67,16 @@ def build_app(service: Service, admission: Admission) -> FastAPI:
     return app
 
 
-async def _owner(
-    request: Request,
-    bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
-) -> str:
-    token, peer = bearer and bearer.credentials, request.client and request.client.host
-    return request.app.state.admission.identify(token, peer, request.url.hostname)
+class _Identify(HTTPBearer):
+    """A request's owner. It is one dependency, since FastAPI takes a third of a millisecond for each."""
+
+    async def __call__(self, request: Request) -> str:  # type: ignore[override]
+        bearer = await super().__call__(request)
+        token, peer = bearer and bearer.credentials, request.client and request.client.host
+        return request.app.state.admission.identify(token, peer, request.url.hostname)
 
 
-Owner = Annotated[str, Depends(_owner)]
+Owner = Annotated[str, Depends(_Identify(scheme_name="HTTPBearer", auto_error=False))]
 KeyId = Annotated[str, Path(max_length=64, description="The client's `key_id`.")]
 _router = APIRouter()
 _CLIENT = "/v1/programs/{program}/clients/{key_id}"

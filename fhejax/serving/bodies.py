@@ -13,8 +13,6 @@ from fhejax.ckks.needs import KeyName, KeyNeeds, describe, key_parameters, key_s
 from fhejax.ckks.parameters import Parameters
 from fhejax.ckks.values import Ciphertext
 from fhejax.compiler.specs import Public
-from fhejax.compiler.text.notation import Reader
-from fhejax.compiler.text.tokens import Cursor
 from fhejax.compiler.text.values import Writer
 from fhejax.errors import FormatError, MismatchError
 from fhejax.frontend.arguments import Identities, admit
@@ -44,12 +42,12 @@ class Awaited:
     def header_bytes(self) -> int:
         """Each value spells its parameters, its fields and its arrays' places."""
         limbs = len(self.params.whole.gadget(self.params.whole.depth).qp)
-        return 1024 + self.values * (len(Writer()(self.params)) + 8 * limbs + 1024)
+        return 1024 + self.values * (len(self.spelling) + 8 * limbs + 1024)
 
     @functools.cached_property
-    def spelling(self) -> dict[str, Any]:
-        """The fields of the parameters, as a file gives them."""
-        return Reader(Cursor(Writer()(self.params)), {"Parameters": dict}, {}).value()
+    def spelling(self) -> str:
+        """The parameters, as a file gives them."""
+        return Writer()(self.params)
 
     @property
     def size(self) -> int:
@@ -78,6 +76,10 @@ class _StrictDecoder(Decoder):
         super().__init__(*arguments)
         self._awaited = awaited
 
+    def read(self, content: str) -> Any:
+        """The awaited parameters are half of a description, and need no parsing."""
+        return super().read(content.replace(self._awaited.spelling, "Parameters()"))
+
     def _allowed(self, constructors: dict[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
         def refuse(name: str, /, *positional: Any, **named: Any) -> None:
             raise FormatError(f"no {name} belongs here. See /openapi.json for what does.")
@@ -90,7 +92,7 @@ class _StrictDecoder(Decoder):
 
     def _parameters(self, **fields: Any) -> Parameters:
         params = self._awaited.params
-        if fields != self._awaited.spelling:
+        if fields:
             raise FormatError(f"its parameters are not {params.name}. Use those of the program's interface.")
         return params
 

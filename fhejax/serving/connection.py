@@ -1,6 +1,7 @@
 """A client's HTTP: requests that are all safe to repeat, and answers of bounded size."""
 
 import contextlib
+import functools
 import json
 import numbers
 import os
@@ -67,7 +68,6 @@ class Connection:
             )
         self.url, self.max_bytes, self._patience, self._answered = str(address), max_bytes, patience, False
         self._http = httpx.Client(
-            base_url=address,
             headers=headers,
             verify=_trust(address, ca_file),
             timeout=httpx.Timeout(min(timeout, 1e9), connect=min(timeout, 10)),
@@ -91,11 +91,11 @@ class Connection:
         """The answer, if it is a success or its status is `expected`. A failure that may pass is retried."""
         if self._http.is_closed:
             raise InputError("this connection is closed. Call fhe.connect again.")
-        target = "/".join(["v1", *(urllib.parse.quote(str(part), safe="") for part in path)])
+        target = _target(self.url, tuple(path), tuple((query or {}).items()))
         failing_since, pause = None, 0.05
         while True:
             try:
-                answer = self._once(method, target, body, query)
+                answer = self._once(method, target, body)
             except httpx.ReadTimeout:  # the server may still be at work on it
                 raise ServerError(f"{self.url} did not answer in time. Raise timeout=.") from None
             except httpx.TransportError as error:
@@ -115,10 +115,10 @@ class Connection:
             time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
             pause = min(2 * pause, 2)
 
-    def _once(self, method: str, target: str, body: bytes | None, query: Mapping[str, str] | None) -> Answer:
+    def _once(self, method: str, target: httpx.URL, body: bytes | None) -> Answer:
         # As an iterator that is used up, since a response and its request are freed only by the cycle collector.
         content, headers = (None, {}) if body is None else (_pieces(body), {"Content-Length": str(len(body))})
-        with self._http.stream(method, target, content=content, headers=headers, params=query) as response:
+        with self._http.stream(method, target, content=content, headers=headers) as response:
             self._answered, chunks = True, []
             left = limit = self.max_bytes + _MOST_TEXT if response.is_success else _MOST_TEXT
             for chunk in response.iter_raw():
@@ -128,6 +128,13 @@ class Connection:
                         f"{self.url} sends an answer of more than {limit} bytes. Raise max_bytes= if you trust it."
                     )
             return Answer(response.status_code, response.headers, b"".join(chunks))
+
+
+@functools.lru_cache(maxsize=64)
+def _target(url: str, path: tuple[Any, ...], query: tuple[tuple[str, str], ...]) -> httpx.URL:
+    """Kept, since httpx takes most of a millisecond to parse it."""
+    parts = (urllib.parse.quote(str(part), safe="") for part in path)
+    return httpx.URL("/".join([url.partition("#")[0].rstrip("/"), "v1", *parts]), params=query)
 
 
 def _pieces(body: bytes) -> Any:
