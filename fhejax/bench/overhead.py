@@ -48,7 +48,7 @@ def compare(
         else:
             clear = serving.sample(io, np.random.default_rng(0))
         app = create_app(program, directory, limits=Limits(rate=1e6), allow_insecure=True)
-        url = stack.enter_context(_in_a_thread(app))
+        url = stack.enter_context(in_a_thread(app))
         yield "loading and warming up", time.perf_counter() - started
 
         client, secret = Client(io.params), directory / "secret.fhe"
@@ -86,7 +86,7 @@ def line(name: str, value: float) -> str:
 
 
 @contextlib.contextmanager
-def _in_a_thread(app: Any) -> Iterator[str]:
+def in_a_thread(app: Any) -> Iterator[str]:
     """The address at which the server of `fhejax serve` runs this application."""
     with command.bound_socket("127.0.0.1", 0) as listener:
         server = command.listening(app, listener, Limits.queue)

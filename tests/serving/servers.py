@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import socket
-import threading
 import time
 import types
 
@@ -12,10 +10,11 @@ import numpy as np
 import pytest
 
 import fhejax as fhe
+from fhejax.bench.overhead import in_a_thread as listening
 from tests.support import TINY, UNIT, uniform
 
 httpx = pytest.importorskip("httpx")
-uvicorn = pytest.importorskip("uvicorn")
+pytest.importorskip("uvicorn")
 pytest.importorskip("fastapi")
 pytest.importorskip("prometheus_client")
 
@@ -77,21 +76,6 @@ def wait_for(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
-
-
-@contextlib.contextmanager
-def listening(app):
-    """The address of any ASGI application, which a thread serves."""
-    with socket.socket(proto=socket.IPPROTO_TCP) as listener:
-        listener.bind(("127.0.0.1", 0))
-        listener.listen()
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
-        (thread := threading.Thread(target=server.run, args=([listener],))).start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 @contextlib.contextmanager
