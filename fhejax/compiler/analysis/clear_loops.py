@@ -18,16 +18,27 @@ _found: weakref.WeakKeyDictionary[Any, dict[Any, Balls]] = weakref.WeakKeyDictio
 
 
 def through_scan(eqn: JaxprEqn, *operands: Ball | None) -> Balls:
-    """The balls of its results; None where nothing is known."""
-    name = eqn.params["length"], eqn.params["reverse"], *map(_digest, operands)
+    """The balls of its results; None where nothing is known.
+
+    One ball stands for one value, whose product with itself is a square. So what is remembered depends on which
+    operands are the same ball, and each call gets balls of its own.
+    """
+    ids = list(map(id, operands))
+    name = (
+        *(eqn.params["length"], eqn.params["reverse"], scan_counts(eqn)),
+        *zip(map(ids.index, ids), map(_digest, operands), strict=True),
+    )
     known = _found.setdefault(eqn.params["jaxpr"], {})
     if name not in known:
         known[name] = _turns(eqn, operands)
-    return known[name]
+    return [ball and Ball(*ball) for ball in known[name]]
 
 
-def _digest(ball: Ball | None) -> bytes | None:
-    return ball and hashlib.sha256(np.asarray(np.broadcast_arrays(*ball), complex).tobytes()).digest()
+def _digest(ball: Ball | None) -> tuple[tuple[int, ...], bytes] | None:
+    if ball is None:
+        return None
+    parts = np.asarray(np.broadcast_arrays(*ball), complex)
+    return parts.shape, hashlib.sha256(parts.tobytes()).digest()
 
 
 def _turns(eqn: JaxprEqn, operands: Sequence[Ball | None]) -> Balls:
