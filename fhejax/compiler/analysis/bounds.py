@@ -18,7 +18,7 @@ from fhejax.compiler.ir import hints, loops, slots
 from fhejax.compiler.ir.dataflow import flow
 from fhejax.compiler.ir.evaluate import evaluate
 from fhejax.compiler.ir.primitives import argument_p, material_p
-from fhejax.compiler.ops.ranges import Ball, through_clear
+from fhejax.compiler.ops.ranges import Ball, as_computed, rounded_ends, through_clear
 from fhejax.compiler.specs import Encrypted, Public
 from fhejax.ring.primitive import Operation
 
@@ -88,7 +88,8 @@ class Bounds:
         elif eqn.primitive in loops.MARKERS:
             results = [carried(eqn) if eqn.primitive in (loops.turn_p, loops.carry_p) else balls[0]]
         else:
-            results = (through_scan if eqn.primitive.name == "scan" else through_clear)(eqn, *balls)
+            through = through_scan if eqn.primitive.name == "scan" else through_clear
+            results = as_computed(eqn, through(eqn, *balls))
         return results if eqn.primitive.multiple_results else results[0]
 
     def _stored(self, eqn: JaxprEqn, operands: Sequence[Any], ball: Ball) -> Ball:
@@ -192,10 +193,8 @@ def declared(spec: Any) -> Ball | None:
         return None
     low, high = spec.bounds()
     if isinstance(spec, Public) and spec.dtype is not None and spec.dtype.kind not in "biu":
-        with np.errstate(over="ignore"):  # a clear argument is rounded to its dtype once it has been checked
-            ends = np.stack([low, high]).astype(spec.dtype).real.astype(float)
-        low, high = np.minimum(low, ends[0]), np.maximum(high, ends[1])
-        low, high = np.where(np.isfinite([low, high]), [low, high], spec.bounds())
+        ends = rounded_ends(low, high, spec.dtype)  # a clear argument is rounded once it has been checked
+        low, high = np.where(np.isfinite(ends), ends, spec.bounds())
     ball = Ball.between(low, high)
     return Ball(ball.centre * (1 + 1j), ball.radius * math.sqrt(2)) if spec.is_complex else ball
 

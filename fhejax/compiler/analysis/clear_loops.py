@@ -11,7 +11,7 @@ import numpy as np
 from fhejax._jax import JaxprEqn, is_random_key, open_jaxpr, scan_counts
 from fhejax.compiler.ir import hints
 from fhejax.compiler.ir.evaluate import CALLS, callee, evaluate
-from fhejax.compiler.ops.ranges import Ball, Balls, through_array
+from fhejax.compiler.ops.ranges import Ball, Balls, as_computed, through_array
 
 # By a scan's body, which every pass hands on as it is.
 _found: weakref.WeakKeyDictionary[Any, dict[Any, Balls]] = weakref.WeakKeyDictionary()
@@ -91,6 +91,7 @@ def _step(eqn: JaxprEqn, *operands: Any) -> Any:
         cases = zip(*(_through(branch, *balls[1:]) for branch in eqn.params["branches"]), strict=True)
         return list(map(_either, cases))
     results = through_array(eqn, *balls) if balls and eqn.outvars else [None] * len(eqn.outvars)
+    results = as_computed(eqn, results, widest=32)
     return results if eqn.primitive.multiple_results else results[0]
 
 

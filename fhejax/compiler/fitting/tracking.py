@@ -34,7 +34,7 @@ from fhejax.compiler.ir.primitives import argument_p, from_ciphertext_p
 from fhejax.compiler.ir.rewrite import Rewriter
 from fhejax.compiler.ir.roles import gives_encrypted
 from fhejax.compiler.ops import errors
-from fhejax.compiler.ops.ranges import Ball, through_array
+from fhejax.compiler.ops.ranges import Ball, as_computed, through_array
 
 _LUCK = 8  # so many errors near the largest double a margin
 
@@ -101,6 +101,7 @@ class RangeTracker:
         with np.errstate(all="ignore"):
             through = through_scan if eqn.primitive.name == "scan" else through_array
             balls = through(eqn, *(v.ball for v in operands))
+            balls = balls if encrypted else as_computed(eqn, balls)
             columns = zip(
                 as_list(eqn, result), balls, _errors(eqn, operands), _runs(eqn, operands), strict=True
             )

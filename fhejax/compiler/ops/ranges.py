@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from fhejax._jax import JaxprEqn
@@ -81,6 +82,38 @@ def through_array(eqn: JaxprEqn, *balls: Ball | None) -> Balls:
     if rule and all(balls) and (ball := rule(eqn, *balls)):
         return [ball]
     return through_clear(in_double(eqn), *balls)
+
+
+def as_computed(eqn: JaxprEqn, results: Balls, widest: int = 16) -> Balls:
+    """The exact balls of a clear equation's results, with the rounding to their types of up to `widest` bits.
+
+    Clear steps run in their own types. Fits have room for a rounding to float32, but not for one in every turn.
+    """
+
+    def rounded(ball: Ball | None, dtype: Any) -> Ball | None:
+        if ball is None or not jnp.issubdtype(dtype, jnp.inexact):
+            return ball
+        if eqn.primitive.name == "reduce_precision":
+            ends = _hull(ball.ends, [on_floats(eqn, end) for end in ball.ends])
+        elif jnp.finfo(dtype).bits > widest:
+            return ball
+        elif ball.is_real:
+            ends = rounded_ends(*ball.ends, dtype)
+        else:
+            return Ball(ball.centre, ball.radius + float(jnp.finfo(dtype).eps) * ball.sizes)
+        return Ball.between(*ends) if np.isfinite(ends).all() else None
+
+    return [rounded(ball, var.aval.dtype) for ball, var in zip(results, eqn.outvars, strict=True)]
+
+
+def rounded_ends(low: np.ndarray, high: np.ndarray, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Ends that hold these intervals both before and after rounding to `dtype`. They are infinite if that overflows."""
+    with np.errstate(over="ignore"):
+        return _hull((low, high), np.stack([low, high]).astype(dtype).real.astype(float))
+
+
+def _hull(first: Any, second: Any) -> tuple[np.ndarray, np.ndarray]:
+    return np.minimum(first[0], second[0]), np.maximum(first[1], second[1])
 
 
 def bounding(rule: Callable[..., Ball | None], real: bool = False) -> Callable[..., Balls]:
