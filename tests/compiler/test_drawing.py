@@ -10,7 +10,7 @@ from fhejax.compiler.analysis import noise
 from fhejax.compiler.analysis.noise import noisy
 from fhejax.compiler.analysis.noise.sources import Sources
 from fhejax.compiler.ir import slots
-from tests.support import TINY, by_axes, uniform
+from tests.support import DEEP, TINY, UNIT, by_axes, uniform
 
 pytestmark = pytest.mark.any_jax
 
@@ -52,3 +52,13 @@ def test_samples_that_are_followed_side_by_side_give_the_same_bound(monkeypatch)
         )
         found.append(program.estimated_error)
     assert found[0] == found[1] > 0
+
+
+def test_noise_passes_a_plan_that_wraps_round_a_shorter_period_than_its_own():
+    band = sum(np.roll(np.eye(32), 3 * k, 0) for k in range(-4, 4)) * uniform(32, 32)
+    weights, x = uniform(2, 32), uniform(32)
+    program = fhe.jit(lambda x: weights * (band @ x) ** 2, params=DEEP).compile(fhe.Encrypted(32, range=UNIT))
+    eqns = program.compilation.schedule.jaxpr.eqns
+    assert any(eqn.primitive is slots.linear_p and min(eqn.params["plan"].giants) < 0 for eqn in eqns)
+    noisy = program.simulate(x, noise=np.random.default_rng(0))
+    assert 0 < np.abs(noisy - program.simulate(x)).max() < program.estimated_error
