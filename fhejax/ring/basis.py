@@ -65,6 +65,8 @@ class Gadget:
     def __post_init__(self) -> None:
         if sum(self.digits) != len(self.q) or min(self.digits) < 1:
             raise ParameterError(f"digits of sizes {self.digits} do not cover {len(self.q)} limbs.")
+        if self.q.n != self.p.n:
+            raise ParameterError(f"a gadget's bases need one ring degree, not {self.q.n} and {self.p.n}.")
 
     def __repr__(self) -> str:
         return f"Gadget(digits={self.digits}, special={len(self.p)})"

@@ -12,7 +12,7 @@ import pytest
 from fhejax import kernels, ring
 from fhejax.bench import doctor
 from fhejax.ckks import pointwise
-from fhejax.errors import InputError, UnsupportedError
+from fhejax.errors import InputError, ParameterError, UnsupportedError
 from fhejax.kernels.cases import Case, Residues, cases, corner_cases, family
 from fhejax.kernels.native import backend, build, operations
 from fhejax.ring import registry
@@ -48,6 +48,15 @@ def against_the_reference():
 @pytest.mark.parametrize("case", against_the_reference(), ids=str)
 def test_every_path_gives_the_references_bits(case):
     agree(case, on_paths(case, backend.installed().paths))
+
+
+@pytest.mark.parametrize("n", [32, 128])
+def test_a_conversion_to_the_primes_of_another_ring(n):
+    source, target = family("float", 64).q[:1], family("float", n).q[1:3]
+    x = np.arange(3 * 64, dtype=np.uint64).reshape(3, 1, 64)
+    assert np.array_equal(ring.convert_base(x, source=source, target=target), x.repeat(2, axis=1))
+    with pytest.raises(ParameterError, match="one ring degree"):
+        ring.Gadget(source, target, (1,))
 
 
 def test_the_suite_has_a_case_for_each_kernel():

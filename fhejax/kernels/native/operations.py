@@ -120,7 +120,8 @@ def prepare(path: str, name: str, operands: Sequence[Any], params: dict[str, Any
     if not sizes or 0 in sizes or (request := REQUESTS[name](*operands, **params)) is None:
         return None
     ranks = [x.ndim - split for x, split in splits]
-    n, primes = max((b.n for b in request.bases), default=0), [q for b in request.bases for q in b.primes]
+    n = request.bases[0].n if request.bases else 0  # that of the operands, whatever a conversion's target has
+    primes = [q for basis in request.bases for q in basis.primes]
     fields = [request.function, path, *map(_spelled, (batch, ranks, n, primes, *request.lists))]
     return results, "".join(f"{field};" for field in fields)
 
