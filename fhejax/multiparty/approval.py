@@ -1,7 +1,6 @@
 """The results that a party may release, and how much it floods each. It goes by the approved programs alone."""
 
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -31,7 +30,7 @@ class Approvals:
     """The results of the programs that a party's owner has approved, before and after a refresh."""
 
     def __init__(self, group: Group, index: int, programs: Any) -> None:
-        listed = list(programs) if isinstance(programs, Iterable) else [programs]
+        listed = list(programs) if np.iterable(programs) else [programs]
         waiting = [_checked(group, program) for program in listed]
         self._index, self._params, self._terms = index, group.params, list[Terms]()
         while waiting:  # a program comes after those whose results it takes

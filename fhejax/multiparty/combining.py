@@ -86,6 +86,11 @@ def _checked(value: Result, shares: Any) -> list[Message]:
 
 def _flooded_specs(value: Result, shares: list[Message]) -> list[Encrypted]:
     """A share's last array has the deviation of its flooding in each value."""
+    if any(x.spec.range is None or x.spec.fit_error is None for x in value.values):
+        raise InputError(
+            "this result has lost its range and its errors, as it does in eager arithmetic. Pass the result that "
+            "the parties answered for."
+        )
     for x in shares:
         last = x.arrays[-1]
         if (last.dtype, last.shape) != (np.float64, (len(value.values),)) or not np.all(last > 0):

@@ -8,6 +8,8 @@ import secrets
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from fhejax._display import Displayed, Rows
 from fhejax.ckks.inputs import is_whole
 from fhejax.ckks.parameters import Parameters, caption, check_parameters
@@ -92,7 +94,7 @@ def check_group(group: Any) -> Group:
 
 def checked_quorum(group: Group, quorum: Any, member: int) -> tuple[int, ...]:
     """The parties that answer one request together, in order. None is all of them."""
-    listed = list(quorum) if isinstance(quorum, Iterable) else [quorum]
+    listed = list(quorum) if np.iterable(quorum) else [quorum]
     if quorum is None and group.threshold == group.parties:
         listed = list(range(group.parties))
     if not all(is_whole(index, 0) and index < group.parties for index in listed):

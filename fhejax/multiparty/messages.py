@@ -38,10 +38,10 @@ class Message(Displayed):
     checksum: str = ""
 
     def __post_init__(self) -> None:
-        indices = (*(x for x in (self.sender, self.recipient) if x is not None), *self.quorum)
+        named = (x for x in (self.sender, self.recipient) if x is not None)
         fits = (
             type(self.quorum) is type(self.arrays) is tuple
-            and all(type(index) is int and index >= 0 for index in indices)
+            and all(type(index) is int and index >= 0 for index in (*named, *self.quorum))
             and all(
                 type(x) is str for x in (self.step, self.key_id, self.topic, self.receiver, self.checksum)
             )

@@ -14,7 +14,7 @@ import pytest
 
 import fhejax as fhe
 from fhejax import ckks, multiparty
-from fhejax.errors import FormatError, MismatchError, RefusedError
+from fhejax.errors import FormatError, InputError, MismatchError, RefusedError
 from fhejax.multiparty.messages import message
 from tests.multiparty.helpers import (
     PARAMS,
@@ -87,6 +87,19 @@ def test_shares_of_y_do_not_open_y_plus_one():
         multiparty.combine(y, [])
 
 
+def test_a_refresh_needs_the_result_with_its_range():
+    g = shared_group()
+    y = g.result()
+    shares = [party.refresh_share(y, (0, 1)) for party in g.parties[:2]]
+    with pytest.raises(InputError, match="lost its range"):
+        multiparty.combine(y + 0, shares)
+
+
+def test_a_message_needs_a_tuple_for_its_quorum():
+    with pytest.raises(FormatError, match="wrong kind"):
+        multiparty.Message(0, "dealing", "", "", (), quorum=None)
+
+
 def test_bytes_that_are_damaged_in_transit_name_their_party():
     g = shared_group()
     data = fhe.dumps(g.shares(g.result(), (0, 2))[1])
@@ -101,7 +114,7 @@ def test_bytes_that_are_damaged_in_transit_name_their_party():
         ([0], "only party 0 is too few"),
         ([0, 0], "party 0 twice"),
         ([1, 2], "party 0 is not in"),
-        *((x, "from 0 to 2") for x in (None, [0, 3], [0, -1], [0, 1.0], "01")),
+        *((x, "from 0 to 2") for x in (None, [0, 3], [0, -1], [0, 1.0], "01", np.array(1))),
     ],
 )
 def test_a_bad_quorum_costs_nothing(quorum, said):
