@@ -99,7 +99,4 @@ def _evened(ball: Any) -> Evened:
     sizes = 2.0 ** bits.reshape(*stack, *[2] * (period.bit_length() - 1))
     shared = pooled(0 * sizes, sizes)[1]
     factors = np.broadcast_to(bound / np.where(np.isnan(shared), np.nanmax(sizes), shared), sizes.shape)
-    factors = factors.reshape(bits.shape)
-    while (half := factors.shape[-1] // 2) and np.array_equal(factors[..., :half], factors[..., half:]):
-        factors = factors[..., :half]
-    return Evened(factors[0] if stack and np.all(factors == factors[0]) else factors, bound)
+    return Evened(slots.shortest(factors.reshape(bits.shape)), bound)

@@ -41,6 +41,14 @@ def tile(x: Any, period: int) -> np.ndarray:
     return x if x.shape[-1] >= period else np.tile(x, period // x.shape[-1])
 
 
+def shortest(x: np.ndarray) -> np.ndarray:
+    """The same slots at their shortest period, and as one ciphertext if all of a stack are alike."""
+    x = x[0] if x.ndim > 1 and (x == x[0]).all() else x
+    while (half := x.shape[-1] // 2) and np.array_equal(x[..., :half], x[..., half:]):
+        x = x[..., :half]
+    return x
+
+
 def aligned(*operands: Any) -> list[np.ndarray]:
     """The operands repeated to their longest period, but for those of period 1, which broadcast."""
     arrays = list(map(np.asarray, operands))

@@ -106,7 +106,7 @@ class Fits:
         first = self._steps[start][0]
         marked = first.primitive is slots.within_p
         return slots.aligned(
-            *map(_least, self._balls[first.invars[1]].centre if marked else self._balls[start].ends)
+            *map(slots.shortest, self._balls[first.invars[1]].centre if marked else self._balls[start].ends)
         )
 
     def beyond(self, var: Var, below: float, above: float) -> np.ndarray:
@@ -154,7 +154,11 @@ class Fits:
     def _forwards(self, start: Var, steps: list[JaxprEqn], shares: Any = None) -> dict[Var, np.ndarray]:
         """`[points, *shape]`, with axes of 1 where nothing differs. The steepest point comes last."""
         plain = (slots.add_plain_p, slots.multiply_plain_p)
-        values = {e.invars[1]: _least(self._balls[e.invars[1]].centre) for e in steps if e.primitive in plain}
+        values = {
+            e.invars[1]: slots.shortest(self._balls[e.invars[1]].centre)
+            for e in steps
+            if e.primitive in plain
+        }
         low, high = self.interval(start)
         small = max(x.size for x in (low, high, *values.values())) <= _SMALL
         shares = shares or [*(_MANY if small else _FEW), self._steps[start][0].params.get("steep", 0.5)]
@@ -222,14 +226,6 @@ def derivatives(eqn: JaxprEqn, value: Callable[[Var], Any]) -> list[Any]:
     if primitive is slots.times_p:
         return [float(eqn.params["factor"])]
     return {slots.add_p: [1, 1], slots.subtract_p: [1, -1]}.get(primitive, [1])
-
-
-def _least(x: np.ndarray) -> np.ndarray:
-    """The same slots at their shortest period, and as one ciphertext if all of a stack are alike."""
-    x = x[0] if x.ndim > 1 and (x == x[0]).all() else x
-    while (half := x.shape[-1] // 2) and np.array_equal(x[..., :half], x[..., half:]):
-        x = x[..., :half]
-    return x
 
 
 def _times(x: np.ndarray, y: Any) -> np.ndarray:
