@@ -90,7 +90,7 @@ def _step(eqn: JaxprEqn, *operands: Any) -> Any:
     if name == "cond":
         cases = zip(*(_through(branch, *balls[1:]) for branch in eqn.params["branches"]), strict=True)
         return list(map(_either, cases))
-    results = through_array(eqn, *balls) if balls and eqn.outvars else [None] * len(eqn.outvars)
+    results: Balls = through_array(eqn, *balls) if balls and eqn.outvars else [None] * len(eqn.outvars)
     results = as_computed(eqn, results, widest=32)
     return results if eqn.primitive.multiple_results else results[0]
 
