@@ -9,7 +9,10 @@ from jax.core import ShapedArray
 from fhejax import ring
 from fhejax.errors import InputError
 from fhejax.ring import Basis
+from fhejax.ring.chunks import SCRATCH_BYTES, in_chunks
 from fhejax.ring.primitive import expect, expect_polynomial, operation, residues
+
+COPIED_BYTES = 6 << 30  # `block_products` copies its stacks and its results, and beyond this in chunks
 
 
 def _split(x: Array, *sizes: int) -> Array:
@@ -36,12 +39,27 @@ def block_products(plain: Array, *stacks: Array, basis: Basis, parts: int) -> li
     Each stack is `[items, sets, inputs]`, and `plain` is `[sets, parts * outputs, stacks * inputs, limbs, U]`,
     contiguous if U < N. Each of the parts is a stack `[items, sets, outputs]`.
     """
-    sets, _, terms = plain.shape[-5:-2]
+    sets, groups, terms = plain.shape[-5:-2]
     pieces = [_split(x, -1, sets, terms // len(stacks)) for x in jnp.broadcast_arrays(*stacks)]
-    sums = ring.sum_products(
-        jnp.concatenate(pieces, -4), plain[..., None, :, :, :, :, :], basis=basis, layout="contiguous"
-    )
-    return [part.reshape(*part.shape[:-6], -1, *part.shape[-3:]) for part in jnp.split(sums, parts, -4)]
+
+    def products(plain: Array, *pieces: Array) -> list[Array]:
+        joined = jnp.concatenate(pieces, -4)
+        sums = ring.sum_products(joined, plain[..., None, :, :, :, :, :], basis=basis, layout="contiguous")
+        return jnp.split(sums, parts, -4)
+
+    def of_sets(plain: Array, *pieces: Array) -> list[Array]:
+        return [y[0] for y in products(plain, *(x[None] for x in pieces))]
+
+    batch = jnp.broadcast_shapes(plain.shape[:-5], pieces[0].shape[:-6])
+    each = 8 * (terms + groups) * math.prod(stacks[0].shape[-3:])  # bytes, for one set of one item
+    most = max(SCRATCH_BYTES // max(each, 1), 1)
+    if batch or len(pieces[0]) * sets * each <= COPIED_BYTES:
+        found = products(plain, *pieces)
+    elif len(pieces[0]) > 1:
+        found = in_chunks(products, [plain, *pieces], [False, *[True] * len(pieces)], max(most // sets, 1))
+    else:
+        found = in_chunks(of_sets, [plain, *(x[0] for x in pieces)], [True] * (1 + len(pieces)), most)
+    return [part.reshape(*batch, -1, *part.shape[-3:]) for part in found]
 
 
 def _matmul_rule(x: ShapedArray, y: ShapedArray, *, basis: Basis, sizes: tuple[int, ...]) -> ShapedArray:

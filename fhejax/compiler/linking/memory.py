@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from fhejax._display import show_bytes
 from fhejax._jax import JaxprEqn, Var
+from fhejax.ckks import stacks
 from fhejax.ckks.encoding import encode_p
 from fhejax.compiler.ir import loops
 from fhejax.compiler.ir.evaluate import variables
@@ -108,6 +109,10 @@ def _peak(eqns: Sequence[Any], uncounted: set[Var], scratch: Scratch) -> Share:
 
 
 def _reference_scratch(eqn: JaxprEqn) -> int:
+    if eqn.primitive is stacks.block_products:
+        copied = size_of(x.aval for x in (*eqn.invars[1:], *eqn.outvars))
+        chunk = max(SCRATCH_BYTES, copied // eqn.invars[0].aval.shape[-5])
+        return copied if copied <= stacks.COPIED_BYTES else chunk
     if "gadget" not in eqn.params:
         return size_of(var.aval for var in eqn.outvars) * (
             ENCODING_COPIES if eqn.primitive is encode_p else 1
