@@ -62,6 +62,7 @@ def test_the_range_holds_the_rounding_of_each_step(name):
 ROUNDED_UP = {
     "bfloat16": lambda a: a.astype(jnp.bfloat16).astype(a.dtype),
     "reduce_precision": lambda a: lax.reduce_precision(a, 8, 7),
+    "a large term in float32": lambda a: jnp.maximum(a + 1e5, 0) - 1e5,
 }
 
 

@@ -91,7 +91,7 @@ def _step(eqn: JaxprEqn, *operands: Any) -> Any:
         cases = zip(*(_through(branch, *balls[1:]) for branch in eqn.params["branches"]), strict=True)
         return list(map(_either, cases))
     results: Balls = through_array(eqn, *balls) if balls and eqn.outvars else [None] * len(eqn.outvars)
-    results = as_computed(eqn, results, widest=32)
+    results = as_computed(eqn, results)
     return results if eqn.primitive.multiple_results else results[0]
 
 

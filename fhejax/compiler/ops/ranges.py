@@ -84,18 +84,15 @@ def through_array(eqn: JaxprEqn, *balls: Ball | None) -> Balls:
     return through_clear(in_double(eqn), *balls)
 
 
-def as_computed(eqn: JaxprEqn, results: Balls, widest: int = 16) -> Balls:
-    """The exact balls of a clear equation's results, with the rounding to their types of up to `widest` bits.
-
-    Clear steps run in their own types. Fits have room for a rounding to float32, but not for one in every turn.
-    """
+def as_computed(eqn: JaxprEqn, results: Balls) -> Balls:
+    """The exact balls of a clear equation's results, with the rounding to any type narrower than float64."""
 
     def rounded(ball: Ball | None, dtype: Any) -> Ball | None:
         if ball is None or not jnp.issubdtype(dtype, jnp.inexact):
             return ball
         if eqn.primitive.name == "reduce_precision":
             ends = _hull(ball.ends, [on_floats(eqn, end) for end in ball.ends])
-        elif jnp.finfo(dtype).bits > widest:
+        elif jnp.finfo(dtype).bits > 32:
             return ball
         elif ball.is_real:
             ends = rounded_ends(*ball.ends, dtype)
