@@ -1,21 +1,27 @@
 """The ciphertexts that tell whether a value of a guarded program left its range, and their way to the client."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fhejax._jax import x64
+from fhejax._jax import is_traced, x64
 from fhejax.ckks.pytree import Pytree, leaf, off_mesh
 from fhejax.ckks.values import Ciphertext
 from fhejax.compiler.compilation import Compilation
+from fhejax.compiler.linking import launches
 from fhejax.errors import InputError, RangeError, UnsupportedError
 
 MOST = 1024  # guards on one value
 _RESULT_SLACK = 1 + 2.0**-6
 _LISTED = 8  # items of a batch, in a message
+
+# The arrays that a client in this process has found within a limit. They have nothing more to tell.
+_quiet: weakref.WeakValueDictionary[tuple[int, float], jax.Array] = weakref.WeakValueDictionary()
 
 
 class Guard(Pytree):
@@ -59,17 +65,22 @@ def of_result(compilation: Compilation, spec: Any) -> tuple[Guard, ...]:
 
 
 def handed_on(values: Iterable[Any], batch: tuple[int, ...]) -> list[Guard]:
-    """The guards of these values, once each, for a result with this batch shape."""
+    """The guards of these values, once each, for a result with this batch shape.
+
+    Those that were decrypted and found quiet stay behind, so a state whose steps are read does not grow.
+    """
     found: dict[tuple[int, float], Guard] = {}
     for value in values:
         for guard in getattr(value, "guards", ()):
             x = value.ciphertext if guard.ciphertext is None else guard.ciphertext
-            if (name := (id(x.data), guard.limit)) not in found:
+            if (name := (id(x.data), guard.limit)) in _quiet:
+                launches.spoil()  # the next arguments of this kind may not have been read
+            elif name not in found:
                 found[name] = guard.replace(ciphertext=_broadcast(x, value.batch_shape, batch))
     if len(found) > MOST:
         raise UnsupportedError(
             f"this result would carry {len(found)} guards, and the limit is {MOST}: each guarded call adds its own.\n"
-            "  Put the steps into one function under fhe.jit, or decrypt in between."
+            "  Put the steps into one function under fhe.jit, or decrypt a result of each step before the next."
         )
     return list(found.values())
 
@@ -91,14 +102,17 @@ def refuse_dropping(value: Any, operation: str) -> None:
 def require_quiet(value: Any, decrypt: Callable[[Ciphertext], np.ndarray]) -> None:
     """Raise if a guard of the value has tripped. The message holds no slot, since their noise depends on the key."""
     tripped: dict[tuple[int, ...], str] = {}
-    for guard in value.guards:
-        x = off_mesh(value.ciphertext if guard.ciphertext is None else guard.ciphertext)
+    watched = [value.ciphertext if guard.ciphertext is None else guard.ciphertext for guard in value.guards]
+    for guard, x in zip(value.guards, map(off_mesh, watched), strict=True):
         for index in np.ndindex(x.batch_shape):
             item = index[: len(value.batch_shape)]
             one = x.replace(data=x.data[index]) if index else x
             if item not in tripped and not _is_quiet(one, guard.limit, decrypt):
                 tripped[item] = guard.about
     if not tripped:
+        for guard, x in zip(value.guards, watched, strict=True):
+            if isinstance(x.data, jax.Array) and not is_traced(x.data):  # NumPy's arrays can change
+                _quiet[id(x.data), guard.limit] = x.data
         return
     items = sorted(tripped)
     listed = ", ".join(str(item[0] if len(item) == 1 else item) for item in items[:_LISTED])

@@ -51,7 +51,7 @@ class Shortcuts:
             return shortcut.tree.unflatten([arrays[i] for i in shortcut.results])
         with launches.recording() as made:
             result = checked(*args, **kwargs)
-        if len(made) == 1 and (shortcut := _shortcut(arrays, made[0], result)):
+        if len(made) == 1 and made[0] and (shortcut := _shortcut(arrays, made[0], result)):
             if len(known) >= _MOST:
                 known.clear()
             known[kind] = shortcut

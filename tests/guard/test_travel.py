@@ -190,6 +190,43 @@ def test_a_state_keeps_the_guard_of_an_earlier_step():
         owner.decrypt(y)
 
 
+@functools.cache
+def running_total():
+    def step(total, x):
+        return fhe.assume_range(total + x, -8, 8), sigmoid(x)
+
+    specs = fhe.Encrypted(8, range=(-8, 8)), SPEC
+    return fhe.jit(step, state="total", guard=True, params=PARAMS).compile(*specs).bind(keys())
+
+
+def steps(inputs, reads):
+    """The last total and result. Those steps are decrypted that `reads` marks."""
+    run, owner = running_total(), client(PARAMS, 0)
+    total = owner.encrypt(np.zeros(8), run.interface.inputs[0])
+    for x, read in zip(inputs, reads, strict=True):
+        total, y = run(total, owner.encrypt(x, run.interface.inputs[1]))
+        if read:
+            assert worst(decrypt(y), 1 / (1 + np.exp(-x))) < 1e-3
+    return total, y
+
+
+def test_a_state_whose_steps_are_read_does_not_grow():
+    (few, _), (many, _) = (steps([INSIDE, -INSIDE] * n + [INSIDE], [True] * (2 * n + 1)) for n in (1, 10))
+    assert len(many.guards) == len(few.guards)
+    assert worst(decrypt(many), INSIDE) < 1e-4
+
+
+def test_a_step_that_was_not_read_still_trips_a_later_one():
+    for _ in range(2):  # so that calls of every kind have been made before
+        steps([INSIDE, -INSIDE] * 2, [True] * 4)
+    for at in range(3):
+        inputs = [(-1) ** k * (OUTSIDE if k == at else INSIDE) for k in range(4)]
+        for value in steps(inputs, [k < at for k in range(4)]):
+            for _ in range(2):  # nor does a refusal settle anything
+                with pytest.raises(RangeError, match="cannot be trusted"):
+                    decrypt(value)
+
+
 def test_stored_guards_keep_their_meaning():
     stored = {p.stem: fhe.load(p, allow_insecure=True) for p in (FIXTURES / "guard2").iterdir()}
     owner, io = seeded_client(1), stored["program"].interface

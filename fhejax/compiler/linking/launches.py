@@ -16,13 +16,14 @@ class Launch(NamedTuple):
     results: Sequence[Any]
 
 
-current: contextvars.ContextVar[list[Launch] | None] = contextvars.ContextVar("launches", default=None)
+Record = list[Launch | None]
+current: contextvars.ContextVar[Record | None] = contextvars.ContextVar("launches", default=None)
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[Launch]]:
+def recording() -> Iterator[Record]:
     """The launches that this thread makes inside the block."""
-    launches: list[Launch] = []
+    launches: Record = []
     token = current.set(launches)
     try:
         yield launches
@@ -38,3 +39,9 @@ def launch(run: Run, operands: Sequence[Any]) -> Any:
         results = run(operands)
     launches.append(Launch(run, operands, results))
     return results
+
+
+def spoil() -> None:
+    """Put on the record that this call depends on more than the kind of its arguments."""
+    if (launches := current.get()) is not None:
+        launches.append(None)
