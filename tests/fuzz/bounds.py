@@ -137,8 +137,9 @@ def compare(program, wanted, values, k):
             np.abs(first - second) > np.sqrt(2) * np.array(spec.noise)
         ):
             exceeded = f"two keys differ by more than the noise, {spec.noise}: {first - second}"
-    # A clear result has the rounding of float64.
-    if worst > program.estimated_error + 2.0**-48 * max(np.abs(x).max(initial=0) for x in wanted):
+    # The clear result has the rounding of float64, even where its arguments cancel.
+    sizes = (np.abs(np.asarray(x, complex)).max(initial=0) for x in (*wanted, *values))
+    if worst > program.estimated_error + 2.0**-48 * max(sizes):
         exceeded = f"the error is {worst:.3g}, and the bound {program.estimated_error:.3g}"
     return worst, exceeded
 
