@@ -38,6 +38,8 @@ class Basis:
         return Basis(self.n, self.primes[limbs], self.family)
 
     def __add__(self, other: "Basis") -> "Basis":
+        if self.n != other.n:
+            raise ParameterError(f"bases that are joined need one ring degree, not {self.n} and {other.n}.")
         return Basis(self.n, self.primes + other.primes, tuple(dict.fromkeys(self.family + other.family)))
 
     def __repr__(self) -> str:

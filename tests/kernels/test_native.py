@@ -57,6 +57,8 @@ def test_a_conversion_to_the_primes_of_another_ring(n):
     assert np.array_equal(ring.convert_base(x, source=source, target=target), x.repeat(2, axis=1))
     with pytest.raises(ParameterError, match="one ring degree"):
         ring.Gadget(source, target, (1,))
+    with pytest.raises(ParameterError, match="one ring degree"):
+        source + target
 
 
 def test_the_suite_has_a_case_for_each_kernel():
