@@ -32,10 +32,11 @@ def beside(path: pathlib.Path) -> pathlib.Path:
 
 def arguments(path: pathlib.Path, program: Program, file: pathlib.Path | None = None) -> tuple[Any, ...]:
     """Clear arguments for the program at `path`, from a file, which by default lies beside it."""
-    if file is None and not (file := beside(path)).exists():
+    if file is None and not beside(path).exists():
         raise InputError(
-            f"{path} needs arguments that keep to its calibrated ranges. Save them as a tuple in {file}."
+            f"{path} needs arguments that keep to its calibrated ranges. Save them as a tuple in {beside(path)}."
         )
+    file = file or beside(path)
     values, names = load(file, expect=tuple), program.interface.names
     if len(values) != len(names):
         raise InputError(f"{file} holds {len(values)} arguments. Save one for each of ({', '.join(names)}).")

@@ -127,7 +127,7 @@ class _Thresholds(NamedTuple):
     """How many a count needs for a `tolerance`. It `is_exact` if they are the points of the entries' grid."""
 
     tolerance: float
-    count: int
+    number: int
     is_exact: bool
 
     @classmethod
@@ -211,7 +211,8 @@ def extreme_value(fits: Fits, x: Operand, is_max: bool) -> Result | None:
         f"a tournament of {rounds} rounds" + f", and counting against {count} thresholds" * (left > 1)
     )
     result = rows.result(x, y, own + moved * widths * (not is_exact))
-    return Result(y[..., 0], *(np.broadcast_to(part, y.shape)[..., 0] for part in result[1:5]), x.is_whole)
+    low, high, error, inherited = (np.broadcast_to(part, y.shape)[..., 0] for part in result[1:5])
+    return Result(y[..., 0], low, high, error, inherited, x.is_whole)
 
 
 def _knockout(fits: Fits, u: Any, left: int, reach: float, size: Callable[[Any, float], Any]) -> Any:
