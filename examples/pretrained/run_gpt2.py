@@ -45,14 +45,14 @@ def embedding(weights, *shape):
 
 
 def compile_step(weights, empty, passages, start, **options):
-    """It is calibrated on a few of each passage's tokens from `start` on."""
+    """It is calibrated on up to 8 of each passage's tokens from `start` on: a sample is only one token."""
     reach, positions = cache_reach(weights), len(empty[0][0])
 
     def samples():
         read, random = jax.jit(gpt2.prompt), np.random.default_rng(0)
         for x in passages:
             cache = read(weights, empty, x)[0]
-            for position in random.integers(start, positions, 4):
+            for position in random.permutation(np.arange(start, positions))[:8]:
                 before = (np.arange(positions) < position)[:, None, None]
                 yield jax.tree.map(functools.partial(np.multiply, before), cache), x[position], position
 
