@@ -151,7 +151,11 @@ def test_text_and_files_keep_a_program_with_stacks(name):
         assert compiler.to_text(compiler.from_text(compiler.to_text(stage))) == compiler.to_text(stage)
     loaded = fhe.loads(fhe.dumps(program), allow_insecure=True)
     assert loaded.interface.inputs == program.interface.inputs
-    assert worst(loaded.simulate(*values), program.simulate(*values)) == 0
+    ours, theirs = program.compilation.schedule, loaded.compilation.schedule
+    assert compiler.to_text(theirs) == compiler.to_text(ours)
+    assert all(np.array_equal(theirs.materials[name], x) for name, x in ours.materials.items())
+    # Equal weights can lie otherwise in memory, and BLAS then adds them in another order.
+    assert worst(loaded.simulate(*values), program.simulate(*values)) < 1e-14
 
 
 def test_few_keys_serve_a_stack():
