@@ -138,7 +138,7 @@ class WorstWalk(Walk):
         primitive = eqn.primitive
         if primitive is slots.matmul_p:
             x, y = map(self.values, eqn.invars)
-            return compute(eqn, x, errors[1]) + compute(eqn, errors[0], y)
+            return slots.sum_of_matmuls((x, errors[1]), (errors[0], y), sizes=eqn.params["sizes"])
         if primitive is slots.linear_p:
             return slots.apply_diagonals(errors[0], self._weights(eqn), offsets=eqn.params["offsets"])
         if primitive in WEIGHTED:
@@ -166,7 +166,7 @@ class WorstWalk(Walk):
             error, var = errors[0].times(Ball.between([slopes.min()], [slopes.max()])), eqn.outvars[0]
             return self._with(error, [(noise, self.sources.shape(var))], var)
         if primitive is slots.multiply_p and eqn.invars[0] is eqn.invars[1]:
-            return errors[0].times(2).times(self._ball(eqn.invars[0]))
+            return errors[0].times(Ball(*(2 * part for part in self._ball(eqn.invars[0]))))
         if primitive in SLOTWISE and not pairs(eqn):
             return functools.reduce(_Error.__add__, map(_Error.times, errors, derivatives(eqn, self._ball)))
         if primitive is slots.rotate_p:
