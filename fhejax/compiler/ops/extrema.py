@@ -17,7 +17,8 @@ from fhejax.compiler.layout.sparse import patterns
 from fhejax.compiler.ops import ranges, spellings
 from fhejax.compiler.ops.comparisons import on_booleans
 from fhejax.compiler.ops.composites import Fits, Operand, Result
-from fhejax.compiler.ops.ordering import extreme_position, extreme_value
+from fhejax.compiler.ops.sorted_positions import extreme_position
+from fhejax.compiler.ops.sorted_values import extreme_value
 
 _FEW, _MAX_PAIRS = 32, 1 << 18
 _LARGE, _MANY = 4096, 256  # entries of an array, and rivals for one result
