@@ -34,6 +34,10 @@ class Guard(Pytree):
     limit: float
     about: str
 
+    def watched(self, holder: Ciphertext) -> Ciphertext:
+        """Its own ciphertext, or else that of the value that carries it."""
+        return holder if self.ciphertext is None else self.ciphertext
+
     def check(self, holder: Ciphertext, batch: tuple[int, ...]) -> "Guard":
         """This guard, if it can belong to a value with this ciphertext and batch shape."""
         x = holder if self.ciphertext is None else self.ciphertext.check()
@@ -72,7 +76,7 @@ def handed_on(values: Iterable[Any], batch: tuple[int, ...]) -> list[Guard]:
     found: dict[tuple[int, float], Guard] = {}
     for value in values:
         for guard in getattr(value, "guards", ()):
-            x = value.ciphertext if guard.ciphertext is None else guard.ciphertext
+            x = guard.watched(value.ciphertext)
             if (name := (id(x.data), guard.limit)) in _quiet:
                 launches.spoil()  # the next arguments of this kind may not have been read
             elif name not in found:
@@ -102,7 +106,7 @@ def refuse_dropping(value: Any, operation: str) -> None:
 def require_quiet(value: Any, decrypt: Callable[[Ciphertext], np.ndarray]) -> None:
     """Raise if a guard of the value has tripped. The message holds no slot, since their noise depends on the key."""
     tripped: dict[tuple[int, ...], str] = {}
-    watched = [value.ciphertext if guard.ciphertext is None else guard.ciphertext for guard in value.guards]
+    watched = [guard.watched(value.ciphertext) for guard in value.guards]
     for guard, x in zip(value.guards, map(off_mesh, watched), strict=True):
         for index in np.ndindex(x.batch_shape):
             item = index[: len(value.batch_shape)]
