@@ -74,14 +74,21 @@ def start_local_ray(folder):
 
 
 def items_by_replica(url, token):
-    """Each scrape reaches one replica, which is known by the time at which it started."""
-    found = {}
-    for _ in range(200):
-        text = httpx.get(f"{url}/metrics", headers={"Authorization": f"Bearer {token}"}, trust_env=False).text
+    """Each scrape reaches one replica, which is known by the time at which it started.
+
+    Several go at once, since Ray may send all that come one after another to the same replica.
+    """
+
+    def scrape(_):
+        text = http.get(f"{url}/metrics").text
         figures = {x.name: x.value for family in text_string_to_metric_families(text) for x in family.samples}
-        found[figures["fhejax_batch_items_created"]] = int(figures["fhejax_batch_items_sum"])
-        if len(found) == 2:
-            break
+        return figures["fhejax_batch_items_created"], int(figures["fhejax_batch_items_sum"])
+
+    with (
+        httpx.Client(headers={"Authorization": f"Bearer {token}"}, trust_env=False) as http,
+        concurrent.futures.ThreadPoolExecutor(8) as threads,
+    ):
+        found = dict(threads.map(scrape, range(200)))
     return list(found.values())
 
 
