@@ -58,6 +58,13 @@ def test_limbs_stay_split_through_pointwise_operations():
     assert same_bits(y, pointwise(x))
 
 
+def test_calls_on_cpu_devices_do_not_queue():
+    """A long queue takes the threads that a collective needs, and XLA then aborts."""
+    x = encrypted(64)
+    with fhe.sharded(mesh(limbs=4)):
+        assert all(ckks.to_coefficients(x).data.is_ready() for _ in range(20))
+
+
 def test_traffic_is_counted_from_the_collectives():
     x = encrypted()
     with fhe.sharded(mesh(limbs=2)):

@@ -57,7 +57,7 @@ def predicted(program, devices):
 @pytest.fixture
 def long(monkeypatch):
     """Every program counts as long. It gives a function for the traffic so far, from what XLA compiled."""
-    made, piece_of = [], stacks._piece
+    made, last, piece_of = [], [], stacks._piece
 
     def counted(eqn, backend, mesh):
         piece, known = piece_of(eqn, backend, mesh), {}
@@ -67,7 +67,9 @@ def long(monkeypatch):
                 executable = piece.lower(*operands).compile()
                 known[kind] = executable, traffic_of(executable, mesh.shape["stacks"])
             made.append(known[kind][1])
-            return known[kind][0](*operands)
+            assert all(y.is_ready() for y in last), "queued launches can starve a collective of threads"
+            last[:] = jax.tree.leaves(results := known[kind][0](*operands))
+            return results
 
         return run
 

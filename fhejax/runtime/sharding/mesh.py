@@ -17,6 +17,7 @@ from fhejax.errors import InputError, UnsupportedError
 from fhejax.ring import dispatch, registry
 from fhejax.runtime.sharding import placement
 from fhejax.runtime.sharding.limbs import Limbs
+from fhejax.runtime.sharding.pacing import paced
 from fhejax.runtime.sharding.plans import ShardedTask, make_plan
 from fhejax.runtime.sharding.stacks import stacks_in_steps
 from fhejax.runtime.sharding.steps import in_rounds
@@ -105,7 +106,7 @@ class Sharded:
                     run = jax.sharding.auto_axes(run, out_sharding=NamedSharding(self.mesh, spec))
                 return run(*operands)
             with eagerly(), jax.set_mesh(None):
-                results = self._now(task, mapped, size, operands)
+                results = paced(self._now(task, mapped, size, operands), self.mesh)
                 return jax.device_put(results, NamedSharding(self.mesh, spec)) if explicit else results
 
     def _traced(self, task: dispatch.Task, mapped: tuple[bool, ...], size: int, *operands: Any) -> list[Any]:

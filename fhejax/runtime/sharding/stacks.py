@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 from fhejax.ckks.collectives import on_borrowed_axes
 from fhejax.compiler.linking import pieces
 from fhejax.ring import dispatch, registry
+from fhejax.runtime.sharding.pacing import paced
 
 
 @jax.tree_util.register_dataclass
@@ -35,7 +36,7 @@ def stacks_in_steps(
             make = functools.partial(_piece, eqn, backend, mesh)
             name = pieces.name_of(eqn, backend), mesh, *(atom.aval for atom in eqn.invars)
             piece = known[id(eqn)] = _pieces.get(name, make)
-        return piece(*values)
+        return paced(piece(*values), mesh)
 
     if not any(task.mapped):
         return [_together([y], NamedSharding(mesh, jax.P()), False) for y in task.item(step, *operands)]
