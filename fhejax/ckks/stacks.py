@@ -1,6 +1,7 @@
 """Products between whole stacks of ciphertexts, `uint64[count, components, limbs, N]`."""
 
 import math
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -32,6 +33,24 @@ def _block_products_rule(
     return [residues(count // each * groups // parts, components, len(basis), basis.n)] * parts
 
 
+class Chunk(NamedTuple):
+    """So many `rows` of `size` bytes each. A row is an item or, if there is only one, a set."""
+
+    rows: int
+    size: int
+    is_whole: bool
+
+
+def block_chunk(plain: Any, *stacks: Any) -> Chunk:
+    """What `block_products` copies at a time, for operands of these shapes."""
+    sets, groups, terms = plain.shape[-5:-2]
+    items = stacks[0].shape[-4] * len(stacks) // (sets * terms)
+    each = 8 * (terms + groups) * math.prod(stacks[0].shape[-3:])  # for one set of one item
+    rows, size = (items, sets * each) if items > 1 else (items * sets, each)
+    is_whole = rows * size <= COPIED_BYTES
+    return Chunk(rows if is_whole else max(SCRATCH_BYTES // size, 1), size, is_whole)
+
+
 @operation("ckks_block_products", (5, 4), _block_products_rule, multiple_results=True)
 def block_products(plain: Array, *stacks: Array, basis: Basis, parts: int) -> list[Array]:
     """A matrix of plaintexts times each item of the stacks: the inner loops of a linear map between stacks.
@@ -39,7 +58,7 @@ def block_products(plain: Array, *stacks: Array, basis: Basis, parts: int) -> li
     Each stack is `[items, sets, inputs]`, and `plain` is `[sets, parts * outputs, stacks * inputs, limbs, U]`,
     contiguous if U < N. Each of the parts is a stack `[items, sets, outputs]`.
     """
-    sets, groups, terms = plain.shape[-5:-2]
+    sets, _, terms = plain.shape[-5:-2]
     pieces = [_split(x, -1, sets, terms // len(stacks)) for x in jnp.broadcast_arrays(*stacks)]
 
     def products(plain: Array, *pieces: Array) -> list[Array]:
@@ -51,14 +70,13 @@ def block_products(plain: Array, *stacks: Array, basis: Basis, parts: int) -> li
         return [y[0] for y in products(plain, *(x[None] for x in pieces))]
 
     batch = jnp.broadcast_shapes(plain.shape[:-5], pieces[0].shape[:-6])
-    each = 8 * (terms + groups) * math.prod(stacks[0].shape[-3:])  # bytes, for one set of one item
-    most = max(SCRATCH_BYTES // max(each, 1), 1)
-    if batch or len(pieces[0]) * sets * each <= COPIED_BYTES:
+    rows, _, is_whole = block_chunk(plain, *stacks)
+    if batch or is_whole:
         found = products(plain, *pieces)
     elif len(pieces[0]) > 1:
-        found = in_chunks(products, [plain, *pieces], [False, *[True] * len(pieces)], max(most // sets, 1))
+        found = in_chunks(products, [plain, *pieces], [False, *[True] * len(pieces)], rows)
     else:
-        found = in_chunks(of_sets, [plain, *(x[0] for x in pieces)], [True] * (1 + len(pieces)), most)
+        found = in_chunks(of_sets, [plain, *(x[0] for x in pieces)], [True] * (1 + len(pieces)), rows)
     return [part.reshape(*batch, -1, *part.shape[-3:]) for part in found]
 
 

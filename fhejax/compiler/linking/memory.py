@@ -110,9 +110,8 @@ def _peak(eqns: Sequence[Any], uncounted: set[Var], scratch: Scratch) -> Share:
 
 def _reference_scratch(eqn: JaxprEqn) -> int:
     if eqn.primitive is stacks.block_products:
-        copied = size_of(x.aval for x in (*eqn.invars[1:], *eqn.outvars))
-        chunk = max(SCRATCH_BYTES, copied // eqn.invars[0].aval.shape[-5])
-        return copied if copied <= stacks.COPIED_BYTES else chunk
+        chunk = stacks.block_chunk(*(x.aval for x in eqn.invars))
+        return chunk.rows * chunk.size
     if "gadget" not in eqn.params:
         return size_of(var.aval for var in eqn.outvars) * (
             ENCODING_COPIES if eqn.primitive is encode_p else 1
