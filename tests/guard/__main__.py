@@ -3,11 +3,16 @@
 Without --resnet, --minilm or --load it runs the small programs, encrypted. Their ring of 64 slots suits the sweeps, but
 its times are mostly Python's, so time a secure one: --slots 32768 --paths 0 --repeats 20.
 
+A CPU's speed may drift by more than a guard costs. --by-step gives each kind of step one time in both programs, and
+holds only one program at a time.
+
 --save does all the clear work for ResNet-20, and --load the encrypted runs, so that those can go to another machine.
 """
 
 import argparse
+import collections
 import dataclasses
+import gc
 import importlib
 import pathlib
 import sys
@@ -17,6 +22,8 @@ import jax
 import numpy as np
 
 import fhejax as fhe
+from fhejax.compiler.linking import pieces
+from fhejax.compiler.linking.watching import watching
 from tests.guard.cases import CASES, WILD
 from tests.guard.sweeping import Case, Encrypting, Trial, estimated_cost, tally, trials
 from tests.support import client
@@ -86,6 +93,39 @@ class Study(Encrypting):
 
         return np.array([[timed(*run) for run in runs] for _ in range(repeats + 2)])[2:]
 
+    def seconds_by_step(self, repeats):
+        """Of a call of each program, if each of its steps takes the median of all that do the same work."""
+        times, counts = collections.defaultdict(list), []
+        for program in self.program, self.plain:
+            steps = timed_steps(program, self.ordinary, repeats)
+            gc.collect()
+            counts.append(collections.Counter(name for name, _ in steps))
+            for name, seconds in steps:
+                times[name].append(seconds)
+        return [sum(n * np.median(times[name]) for name, n in count.items()) / repeats for count in counts]
+
+
+def timed_steps(program, x, repeats):
+    """What each step of so many calls does, and its seconds. A copy runs, so that its encoded weights do not stay."""
+    program, steps = fhe.loads(fhe.dumps(program), allow_insecure=True), []
+    io, owner = program.interface, client(program.interface.params, 0)
+    server, x = program.bind(owner.evaluation_keys(io.keys)), owner.encrypt(x, io.inputs[0])
+
+    def watch(visit, eqn, *operands):
+        start = time.perf_counter()
+        result = jax.block_until_ready(visit(eqn, *operands))
+        if pieces.is_piece(eqn):
+            name = pieces.name_on((eqn, [atom.aval for atom in eqn.invars], None), None)
+            steps.append((name, time.perf_counter() - start))
+        return result
+
+    with watching(watch):
+        server(x)
+        steps.clear()  # the first call compiles
+        for _ in range(repeats):
+            server(x)
+    return steps
+
 
 def prepare(name, case, options):
     guarded, plain = case.program, case.compile(guard=False)
@@ -95,9 +135,13 @@ def prepare(name, case, options):
     return Study(guarded, plain, case.samples[0][0], list(trials(case, options.points, options.steps)))
 
 
-def report(study, run, repeats):
+def report(study, run, repeats, by_step):
     params = study.program.interface.params
     print(f"  {params.name}, security {params.security}: the bound is {study.program.estimated_error:.2g}")
+    if by_step:
+        guarded, plain = study.seconds_by_step(repeats or 1)
+        print(f"  time by steps {guarded / plain - 1:+.1%}, of {plain:.3g} s", flush=True)
+        return
     if study.trials:
         print(f"  {tally(study.program, run, study.trials)}", flush=True)
     if repeats:
@@ -137,6 +181,7 @@ def main():
     parser.add_argument("--points", type=int, default=8, help="how many runs to take at each edge")
     parser.add_argument("--steps", type=int, default=16, help="of the bisection that finds each edge")
     parser.add_argument("--repeats", type=int, default=0, help="how many calls to time")
+    parser.add_argument("--by-step", action="store_true", help="time them step by step, with no sweep")
     parser.add_argument("--slots", type=int, default=64, help="of the small programs' ring")
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES, help="of the small programs")
     parser.add_argument("--save", type=pathlib.Path, metavar="FOLDER", help="for one program and its inputs")
@@ -146,13 +191,14 @@ def main():
         parser.error("--save takes one program, with at least one path")
     if options.load:
         study = Study.load(options.load)
-        report(study, study.encrypted, options.repeats)
+        report(study, study.encrypted, options.repeats, options.by_step)
     for name, case in chosen(options).items():
         study = prepare(name, case, options)
         if options.save:
             study.save(options.save)
         elif not options.minilm:
-            report(study, case.in_the_clear if options.simulate else study.encrypted, options.repeats)
+            run = case.in_the_clear if options.simulate else study.encrypted
+            report(study, run, options.repeats, options.by_step)
 
 
 if __name__ == "__main__":
