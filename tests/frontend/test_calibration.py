@@ -1,10 +1,12 @@
-"""The forms that `calibrate=` takes."""
+"""The forms that `calibrate=` takes, and samples that span no range."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import fhejax as fhe
-from tests.support import TINY, uniform, worst
+from tests.support import DEEP, TINY, UNIT, run_encrypted, uniform, worst
 
 ROWS = 3 * uniform(6, 4)
 LIMIT = np.abs(ROWS).max()
@@ -59,3 +61,45 @@ def test_a_trace_takes_samples():
 def test_a_trace_leaves_a_function_its_own_margin():
     function = fhe.jit(lambda x, margin=1.0: x + margin, params=TINY, static_argnames="margin")
     assert fhe.jit(function.trace(fhe.Encrypted(()), margin=5.0)).simulate(1) == 6
+
+
+def centred_sum(x):
+    return (x - x.mean(-1, keepdims=True)).sum(-1)
+
+
+def dead_product(x):
+    return x[:, 0] * x[:, -1]
+
+
+SILENT = uniform(8, 4, 6) * (np.arange(6) < 5)  # the last column is zero
+ON_ZERO = {"relu": jax.nn.relu, "exp": jnp.exp, "root": lambda s: jnp.sqrt(s + 1)}
+
+
+def on_zero(function, argument, **options):
+    compiler = fhe.jit(lambda x: function(argument(x)) + x[:, 0], **options)
+    with jax.enable_x64(True):
+        wanted = np.asarray(function(jnp.zeros(())) + SILENT[..., 0])
+        return compiler.compile(fhe.Encrypted((4, 6), range=UNIT), calibrate=SILENT), wanted
+
+
+@pytest.mark.parametrize("argument", [centred_sum, dead_product])
+@pytest.mark.parametrize("name", ON_ZERO)
+def test_a_fit_of_what_is_zero_on_every_sample_holds_its_noise(name, argument):
+    program, wanted = on_zero(ON_ZERO[name], argument, params=DEEP, guard=True)
+    got = program.simulate(SILENT, noise=np.random.default_rng(0))
+    assert worst(got, wanted) <= program.estimated_error <= 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ON_ZERO)
+def test_the_guard_accepts_it_encrypted(name):
+    params = fhe.Parameters(slots=64, scale_bits=40, depth=11, insecure=True)
+    program, wanted = on_zero(ON_ZERO[name], centred_sum, params=params, guard=True)
+    assert worst(run_encrypted(program, SILENT[0]), wanted[0]) <= program.estimated_error <= 1e-5
+
+
+def test_tiny_values_in_a_tiny_range_keep_a_tiny_fit():
+    function = fhe.jit(lambda x: jax.nn.relu(1e-9 * x) * 1e9, params=DEEP)
+    with jax.enable_x64(True):
+        program = function.compile(fhe.Encrypted(4, range=(-100, 100)), calibrate=ROWS)
+    assert worst(program.simulate(ROWS), np.maximum(ROWS, 0)) < 0.01

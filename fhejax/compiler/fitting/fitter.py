@@ -20,7 +20,15 @@ from fhejax.compiler.fitting import chains, methods, tables, visibility
 from fhejax.compiler.fitting.aims import COARSEST, INVERSE_ROOT, RECIPROCAL, Aim, cheap_degree
 from fhejax.compiler.fitting.chains import RELU, STEPS, Chain, X
 from fhejax.compiler.fitting.curves import Curve
-from fhejax.compiler.fitting.intervals import LARGE, Interval, by_channel, by_entry, interval, sampled
+from fhejax.compiler.fitting.intervals import (
+    LARGE,
+    Interval,
+    around_zero,
+    by_channel,
+    by_entry,
+    interval,
+    sampled,
+)
 from fhejax.compiler.fitting.kinks import as_maxima
 from fhejax.compiler.fitting.minimax import MAX_DEGREE, Survey, fit_at, survey
 from fhejax.compiler.fitting.outliers import decided, with_decided
@@ -66,7 +74,7 @@ class Fitter:
         compilation = tracker.rewriter.compilation
         scale = min(compilation.params.scales) if compilation.params else 2.0**40
         self.scaling = scaling_of(compilation)
-        self._least_width = _NARROWEST / scale if self.scaling.allowed else math.inf
+        self._least_width = _NARROWEST / scale
         self._faintest = _FAINTEST * (compilation.params is None or compilation.params.bootstraps)
         self._levels = series_levels(compilation.params)
         self.longest = 0  # the most levels that a long series has taken
@@ -136,9 +144,11 @@ class Fitter:
         floor, known = self._floor(base, node, span), decided(base, node)
         if known.all() and _is_mixed(base):
             return with_decided(self.tracker, base, node, None)
-        least = math.inf if self.aim.absolute else self._least_width
+        least = self._least_width if self.scaling.allowed and not self.aim.absolute else math.inf
         if base.runs is not None and math.prod(base.shape) >= LARGE and len(distinct(base.runs)) > 1:
             least = max(least, self._faintest * float(np.ptp(span.hull)))
+        if wider := around_zero(base, node, span, self._least_width):
+            return self._on(base, node, wider, floor)
         if known.all() or (parts := by_entry(base, node, self.margin, known, least)) is None:
             return self._on(base, node, self._roomiest(base, node, span), floor)
         self.scaling.used = True

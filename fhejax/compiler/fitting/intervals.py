@@ -17,6 +17,7 @@ _ROWS, _SINGULAR_ROWS, _SCALED_ROWS = 64, 256, 16
 LARGE = 4096  # entries, from which a plaintext for each coefficient takes much memory
 _ROOM = 2.0**-8
 _BEND = 2.0**-4  # of a chain's rise, by which its middle may leave the chord where it counts as a line
+_NOISE = 2.0**-16  # of the least width: about the noise of a value of size 1
 _MOST_COLUMNS = 1 << 16  # entries with coefficients of their own, each of which is stored
 
 
@@ -72,6 +73,21 @@ def interval(v: Tracked, margin: float, singular: bool = False) -> Interval:
     """One interval for all of v. For a `singular` function, a margin never crosses zero."""
     (low, high), origin = _ends(v, margin, singular, by_channel=False)
     return _shared(low.min(), high.max(), origin)
+
+
+def around_zero(v: Tracked, node: Chain, span: Interval, least: float) -> Interval | None:
+    """The span with room for v's noise, if v is no larger than that on any sample. Else None.
+
+    It reaches `least` to each side, or that share of a tracked range below 1. A singular chain must stay straight.
+    """
+    if span.origin != "calibrated":
+        return None
+    (low, high), size = v.ends, np.abs(span.hull).max()
+    if size >= _NOISE * (reach := least * min(max(-low.min(), high.max()), 1)):
+        return None
+    sides = _straight(node, np.array([-size, size]), reach) if node.is_singular else np.full(2, reach)
+    ends = np.where(sides > size, np.clip(sides * [-1, 1], low.min(), high.max()), span.hull)
+    return _shared(ends[0], ends[1], span.origin) if sides.max() > size else None
 
 
 def by_channel(v: Tracked, margin: float) -> Interval:
