@@ -41,6 +41,11 @@ def test_every_sample_sets_the_intervals_and_few_are_kept(request):
     assert max(error_of(thinned, block, x) for x in SAMPLES[:20]) < 1e-3
 
 
+def test_the_same_samples_give_the_same_file():
+    """The noise is followed on a few of them, and their choice must not depend on where objects lie in memory."""
+    assert len({fhe.dumps(compiled(block, SPEC, calibrate=SAMPLES)) for _ in range(8)}) == 1
+
+
 @pytest.mark.parametrize(
     "function",
     [lambda x: (x @ W) ** 2 @ V, lambda x: jax.nn.softmax(2 * x), lambda x: jnp.maximum(x @ W, x)],

@@ -52,7 +52,8 @@ class Bounds:
         outputs = (eqn for eqn in eqns if eqn.primitive is slots.output_p)
         self._results = {var for eqn in outputs for var in (*eqn.invars, *eqn.outvars)}
         self._shifted = _shifted_into_fits(compilation.jaxpr)
-        self.peaks = largest_sampled(compilation, _calibratable(compilation.jaxpr) - self.interior)
+        wanted = [var for var in _calibratable(compilation.jaxpr) if var not in self.interior]
+        self.peaks = largest_sampled(compilation, wanted)
         scaling, few = scaling_of(compilation), caution(len(self.options.samples) or 1)
         scaling.used |= bool(self.peaks) and few > 1
         margin = self.options.margin * (few if scaling.allowed else 1)
@@ -163,12 +164,15 @@ def interior(jaxpr: Jaxpr) -> set[Var]:
     return {var for var, inside in found.items() if inside}
 
 
-def _calibratable(jaxpr: Jaxpr) -> set[Var]:
-    """The results of slots equations, and those of their clear operands that are computed."""
+def _calibratable(jaxpr: Jaxpr) -> list[Var]:
+    """The results of slots equations, and those of their clear operands that are computed.
+
+    They come in the program's order, which decides the samples that its noise is followed on.
+    """
     eqns = [eqn for eqn in jaxpr.eqns if eqn.primitive in slots.DIALECT]
-    operands = {eqn.invars[1] for eqn in eqns if eqn.primitive in slots.WITH_CLEAR_OPERAND}
+    operands = [eqn.invars[1] for eqn in eqns if eqn.primitive in slots.WITH_CLEAR_OPERAND]
     known = {eqn.outvars[0] for eqn in jaxpr.eqns if eqn.primitive is material_p}
-    return {eqn.outvars[0] for eqn in eqns} | (operands - known)
+    return [eqn.outvars[0] for eqn in eqns] + [var for var in dict.fromkeys(operands) if var not in known]
 
 
 def _shifted_into_fits(jaxpr: Jaxpr) -> set[Var]:
