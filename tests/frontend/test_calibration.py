@@ -98,6 +98,14 @@ def test_the_guard_accepts_it_encrypted(name):
     assert worst(run_encrypted(program, SILENT[0]), wanted[0]) <= program.estimated_error <= 1e-5
 
 
+def test_room_for_the_noise_costs_no_level():
+    """Entries that are equal on every sample need no kink to find their maximum."""
+    rows = ROWS[:, :1] * np.ones(4)
+    with jax.enable_x64(True):
+        program = fhe.jit(jnp.max, params=TINY).compile(fhe.Encrypted(4), calibrate=rows)
+    assert worst(program.simulate(rows), rows[:, 0]) < 1e-9
+
+
 def test_tiny_values_in_a_tiny_range_keep_a_tiny_fit():
     function = fhe.jit(lambda x: jax.nn.relu(1e-9 * x) * 1e9, params=DEEP)
     with jax.enable_x64(True):

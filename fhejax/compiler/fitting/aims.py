@@ -94,19 +94,23 @@ class Aim:
         tolerance = min(self.share or SMOOTH_SHARE, 0.25)
         return iterate(near, far, tolerance) if np.min(near / far) >= _LEAST_RATIO else None
 
-    def costs_no_more(self, node: Chain, wide: Interval, narrow: Interval) -> bool:
-        """Whether the wide interval takes the same method and levels and, under a `share`, gives a like error."""
+    def costs_no_more(self, node: Chain, wide: Interval, narrow: Interval, any_error: bool = False) -> bool:
+        """Whether the wide interval takes the same method and levels.
+
+        Under a `share` it must give a like error too, unless `any_error` will do.
+        """
 
         def cost(span: Interval) -> tuple[bool, int, float] | None:
             if not (found := survey(node, *span.hull)).is_finite:
                 return None
             if fits := self.fits(node, span, -math.inf, None, cheap_degree(node, found.is_kinked)):
-                return False, _levels(fits), fits[0].error
+                return False, max(_levels(fits), 1), fits[0].error  # a constant is emitted as a line
             method = self.iteration(node, span)
             return (True, method.levels, float(method.error)) if method else None
 
         new, old = cost(wide), cost(narrow)
-        return bool(new and old and new[:2] == old[:2] and (self.share is None or new[2] <= 2 * old[2]))
+        any_error |= self.share is None
+        return bool(new and old and new[:2] == old[:2] and (any_error or new[2] <= 2 * old[2]))
 
 
 def cheap_degree(node: Chain, kinked: bool) -> int:

@@ -147,8 +147,9 @@ class Fitter:
         least = self._least_width if self.scaling.allowed and not self.aim.absolute else math.inf
         if base.runs is not None and math.prod(base.shape) >= LARGE and len(distinct(base.runs)) > 1:
             least = max(least, self._faintest * float(np.ptp(span.hull)))
-        if wider := around_zero(base, node, span, self._least_width):
-            return self._on(base, node, wider, floor)
+        for wide in around_zero(base, span, self._least_width):
+            if self.aim.costs_no_more(node, wide, span, any_error=True):
+                return self._on(base, node, wide, floor)
         if known.all() or (parts := by_entry(base, node, self.margin, known, least)) is None:
             return self._on(base, node, self._roomiest(base, node, span), floor)
         self.scaling.used = True

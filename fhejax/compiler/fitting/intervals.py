@@ -75,19 +75,18 @@ def interval(v: Tracked, margin: float, singular: bool = False) -> Interval:
     return _shared(low.min(), high.max(), origin)
 
 
-def around_zero(v: Tracked, node: Chain, span: Interval, least: float) -> Interval | None:
-    """The span with room for v's noise, if v is no larger than that on any sample. Else None.
+def around_zero(v: Tracked, span: Interval, least: float) -> list[Interval]:
+    """If v is no larger than its noise on any sample: intervals with room for that noise, from the widest.
 
-    It reaches `least` to each side, or that share of a tracked range below 1. A singular chain must stay straight.
+    The first reaches `least` to each side, or that share of a tracked range below 1.
     """
     if span.origin != "calibrated":
-        return None
-    (low, high), size = v.ends, np.abs(span.hull).max()
-    if size >= _NOISE * (reach := least * min(max(-low.min(), high.max()), 1)):
-        return None
-    sides = _straight(node, np.array([-size, size]), reach) if node.is_singular else np.full(2, reach)
-    ends = np.where(sides > size, np.clip(sides * [-1, 1], low.min(), high.max()), span.hull)
-    return _shared(ends[0], ends[1], span.origin) if sides.max() > size else None
+        return []
+    low, high = v.ends[0].min(), v.ends[1].max()
+    reach = least * min(max(-low, high), 1)
+    if np.abs(span.hull).max() >= _NOISE * reach:
+        return []
+    return [_shared(max(-x, low), min(x, high), span.origin) for x in reach / 8.0 ** np.arange(4)]
 
 
 def by_channel(v: Tracked, margin: float) -> Interval:
