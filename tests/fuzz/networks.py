@@ -39,7 +39,7 @@ def resnet(options):
     weights, (training, held_out) = train.load_weights(options.weights), data.load()
     model = fhe.jit(lambda x: net.ResNet20().apply(weights, x))
     spec = fhe.Encrypted((32, 32, 3), range=(0, 1))
-    return model, model.compile(spec, calibrate=training.images[:32]), held_out.images[:16]
+    return model, model.compile(spec, calibrate=training.images[:32]), held_out.images
 
 
 def minilm_layer(_):
