@@ -145,7 +145,7 @@ def compare(program, wanted, values, k):
             exceeded = f"two keys differ by more than the noise, {spec.noise}: {first - second}"
     if worst > program.estimated_error + rounding:
         exceeded = f"the error is {worst:.3g}, and the bound {program.estimated_error:.3g}"
-    return worst, exceeded
+    return worst * (worst > rounding), exceeded
 
 
 def table(outcomes):
